@@ -1,0 +1,237 @@
+"""What the step needs from a backend, with defaults in `keras.ops`."""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
+from typing import TypeVar
+
+import numpy as np
+from keras import ops
+
+from keras_optim._tensors import branch
+from keras_optim._tensors import cast
+from keras_optim._tensors import dtype_of
+from keras_optim._types import Scalar
+from keras_optim._types import SparseRows
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Store:
+    """The values of variables during a step. This one is eager."""
+
+    gate: Tensor | None = None
+    """If set, writes take effect only where this flag is true."""
+
+    def read(self, variable: Variable) -> Tensor:
+        return ops.convert_to_tensor(variable, dtype_of(variable))
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(value)
+
+    def add(self, variable: Variable, value: Tensor) -> None:
+        old = self.read(variable)
+        self.write(variable, old + cast(value, dtype_of(old)))
+
+    def read_all(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [self.read(variable) for variable in variables]
+
+    def write_all(
+        self, variables: Sequence[Variable], values: Sequence[Tensor]
+    ) -> None:
+        for variable, value in zip(variables, values):
+            self.write(variable, value)
+
+    def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
+        return ops.take(self.read(variable), rows, axis=0)
+
+    def write_rows(
+        self, variable: Variable, rows: Tensor, values: Tensor
+    ) -> None:
+        table = ops.scatter_update(self.read(variable), rows[:, None], values)
+        self.write(variable, table)
+
+    def local(self, gradient: Any) -> Any:
+        """A `Gradient` in the form that `read` gives its weight."""
+        return gradient
+
+    def scalar(self, value: Tensor) -> Scalar:
+        """`value`, as a Python number if that costs nothing."""
+        return value
+
+    def is_known(self, flag: Tensor) -> bool:
+        """Whether Python may look at the value of `flag`."""
+        return True
+
+    def settle(
+        self, flags: dict[Any, Scalar], may_wait: bool
+    ) -> dict[Any, Scalar]:
+        """Turns flags into booleans where that is possible.
+
+        `may_wait` says that doing so is worth waiting for the device once.
+        """
+        return {k: bool(v) if self.is_known(v) else v for k, v in flags.items()}
+
+    def when(
+        self,
+        flag: Scalar,
+        body: Callable[[], None],
+        variables: Sequence[Variable],
+    ) -> None:
+        """Runs `body`, which writes to some of `variables`, if `flag` is set."""
+        if isinstance(flag, bool) or self.is_known(flag):
+            if flag:
+                body()
+        else:
+            self.when_unknown(flag, body, variables)
+
+    def when_unknown(
+        self,
+        flag: Tensor,
+        body: Callable[[], None],
+        variables: Sequence[Variable],
+    ) -> None:
+        raise NotImplementedError
+
+    def cond(
+        self,
+        flag: Tensor,
+        if_true: Callable[[], Any],
+        if_false: Callable[[], Any],
+    ) -> Tensor:
+        return branch(
+            bool(flag) if self.is_known(flag) else flag, if_true, if_false
+        )
+
+    def refuse(self, flag: Scalar, message: str) -> None:
+        """Raises if `flag` is set, where the backend can."""
+        if flag is True:
+            raise ValueError(message)
+
+
+class Backend:
+    """The operations that `keras.ops` lacks, or that differ by engine."""
+
+    chunk_size = {"cpu": 2**20, "gpu": 2**25}
+    """How many values a fast path updates at a time, by kind of device."""
+
+    is_stateless = True
+    """Whether `stateless_apply` works."""
+
+    def device(self, weight: Variable) -> str:
+        """`"cpu"`, `"gpu"`, or the name of another kind of device."""
+        return "cpu"
+
+    def product_dtype(self, weight: Variable) -> str:
+        """The fastest safe type for matrix products where `weight` lives."""
+        return "float32"
+
+    def sharers(self, wrapper: Any) -> Any:
+        """The devices that are known to run this same step, or None.
+
+        `len` gives their number. `wrapper` is what was passed as `model=`.
+        """
+        return None
+
+    def unwrap(self, model: Any) -> Any:
+        """The Keras model inside the backend's own wrapper, if it is in one."""
+        return model
+
+    def entry_point(self, function: Function) -> Function:
+        """Shields `function` from the backend's rewriting of Python code."""
+        return function
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        """Runs a block now, and once, even while a step is being traced."""
+        return contextlib.nullcontext()
+
+    def store(self) -> Store:
+        """A store over the variables themselves, for use outside a step."""
+        return Store()
+
+    def run(self, step: Any, inputs: Any) -> None:
+        """Runs a `Step` on the variables."""
+        step(self.store(), inputs)
+
+    def sum_over_replicas(
+        self, gradients: dict[int, Any], skip: Tensor | None, sharers: Any
+    ) -> tuple[dict[int, Any], Tensor | None]:
+        """Sums what the engine leaves per replica. Any replica may skip."""
+        return gradients, skip
+
+    def is_mutable(self, tensor: Tensor) -> bool:
+        return False
+
+    def is_readable(self, variable: Variable) -> bool:
+        """Whether Python can get the value of `variable` now."""
+        return True
+
+    def scalar(self, value: Any, dtype: str) -> Scalar:
+        """A hyperparameter's value, from a number, tensor or variable."""
+        return ops.reshape(ops.convert_to_tensor(value, dtype), ())
+
+    def setting(self, variable: Variable) -> Scalar:
+        """`scalar` for a variable that seldom changes."""
+        return self.scalar(variable, dtype_of(variable))
+
+    def is_dense(self, gradient: Any) -> bool:
+        return isinstance(gradient, np.ndarray)
+
+    def dense(self, gradient: Any, dtype: str) -> Tensor:
+        return ops.convert_to_tensor(gradient, dtype, sparse=False)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a tensor that may be sharded."""
+        return tensor
+
+    def rows(self, gradient: Any) -> SparseRows | None:
+        """The rows of a gradient in the backend's own sparse form, or None."""
+        return None
+
+    def indices(self, indices: Any) -> Tensor:
+        """A tensor in which no index has wrapped around."""
+        if ops.is_tensor(indices):
+            return indices
+        array = np.asarray(indices)
+        if array.dtype.kind in "iu" or not array.size:
+            array = np.clip(array.astype("int64"), -1, 2**31 - 1).astype(
+                "int32"
+            )
+        return ops.convert_to_tensor(array)
+
+    def pad(self, gradient: SparseRows, filler: int) -> SparseRows:
+        """Appends zero rows with the index `filler`, at least to length 1."""
+        indices, values = gradient
+        if indices.shape[0]:
+            return gradient
+        return SparseRows(
+            ops.full((1,), filler, "int32"),
+            ops.zeros((1, *values.shape[1:]), dtype_of(values)),
+        )
+
+    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
+        """Adds each row of `values` into its place among `count` rows."""
+        return ops.segment_sum(values, places, count)
+
+
+@functools.cache
+def cpu_product_dtype() -> str:
+    """bfloat16 is several times faster with instructions for it, else slower."""
+    try:
+        flags = pathlib.Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return "float32"
+    return "bfloat16" if {"avx512_bf16", "amx_bf16"} & set(flags) else "float32"
+
+
+def gpu_product_dtype(compute_capability: float) -> str:
+    """Tensor cores take float16, which is 8 times as accurate as bfloat16.
+
+    Its small range is no risk, as the matrices are normalised.
+    """
+    return "float16" if compute_capability >= 7 else "float32"

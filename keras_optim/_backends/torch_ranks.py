@@ -1,0 +1,88 @@
+"""torch under `torch.distributed`: replicas and sharded tensors."""
+
+import math
+from typing import Any
+
+import keras
+import torch
+from torch import distributed
+
+from keras_optim._backends.registry import register_fast_path
+from keras_optim._types import Coefficients
+from keras_optim._types import Orthogonalize
+from keras_optim._types import Tensor
+
+
+class Ranks:
+    """A process group whose ranks hold one model."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __len__(self) -> int:
+        return distributed.get_world_size(self.group)
+
+    def any(self, flag: Tensor) -> Tensor:
+        votes = flag.to(torch.int32)
+        distributed.all_reduce(votes, group=self.group)
+        return votes > 0
+
+
+def known_replicas(wrapper: Any) -> Ranks | None:
+    """The ranks that are known to train this model together.
+
+    A process group alone proves nothing: its ranks may train unrelated models.
+    """
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    ranks = None
+    distribution = keras.distribution.distribution()
+    if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+        ranks = Ranks(wrapper.process_group)
+    elif distribution is not None:
+        if (
+            distribution.device_mesh.devices.size
+            == distributed.get_world_size()
+        ):
+            ranks = Ranks(distributed.group.WORLD)
+    return ranks if ranks is not None and len(ranks) > 1 else None
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shards(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """This rank's part of `target`, and the same part of a whole `value`."""
+    if not is_sharded(target):
+        return target, value
+    new = distributed.tensor.distribute_tensor(
+        value.detach(),
+        target.device_mesh,
+        target.placements,
+        src_data_rank=None,
+    )
+    return target.to_local(), new.to_local()
+
+
+@register_fast_path("_share", backend="torch")
+def share(function: Orthogonalize, ranks: Ranks) -> Orthogonalize:
+    """Gives each rank an equal share of the stack, and gathers the results."""
+
+    def shared(stack: Tensor, coefficients: Coefficients, dtype: str) -> Tensor:
+        count = math.ceil(len(stack) / len(ranks))
+        start = distributed.get_rank(ranks.group) * count
+        own = stack[start : start + count]
+        kind = getattr(torch, dtype)
+        padded = stack.new_zeros((count, *stack.shape[1:]), dtype=kind)
+        if len(own):
+            padded[: len(own)] = function(own, coefficients, dtype)
+        results = [torch.empty_like(padded) for _ in range(len(ranks))]
+        distributed.all_gather(results, padded, group=ranks.group)
+        return torch.cat(results)[: len(stack)]
+
+    return shared

@@ -1,0 +1,82 @@
+"""Argument checks. Each returns the value in the form that is stored."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+from typing import TypeAlias
+
+import numpy as np
+
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+def invalid(name: str, allowed: str, value: Any) -> ValueError:
+    """Returns the error for an argument that is not what is `allowed`."""
+    return ValueError(
+        f"Argument `{name}` must be {allowed}. Received: {name}={value!r}"
+    )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def is_integer(value: Any) -> bool:
+    return is_number(value) and isinstance(value, numbers.Integral)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Accepts the finite numbers of an interval."""
+
+    description: str
+    contains: Callable[[float], bool]
+
+    def __call__(self, name: str, value: Any) -> float:
+        if is_number(value) and math.isfinite(value) and self.contains(value):
+            return float(value)
+        raise invalid(name, self.description, value)
+
+
+FINITE = Range("a finite number", lambda x: True)
+NON_NEGATIVE = Range("a finite number >= 0", lambda x: x >= 0)
+POSITIVE = Range("a finite number > 0", lambda x: x > 0)
+UP_TO_ONE = Range("a number in [0, 1]", lambda x: 0 <= x <= 1)
+# A beta that rounds to 1 in float32 would make bias correction divide by 0.
+BELOW_ONE = Range("a number in [0, 1)", lambda x: 0 <= x < 1 - 2**-25)
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_ | int) and value in (0, 1):
+        return bool(value)
+    raise invalid(name, "True or False", value)
+
+
+def integer(minimum: int) -> Check:
+    def check(name: str, value: Any) -> int:
+        if is_integer(value) and value >= minimum:
+            return int(value)
+        raise invalid(name, f"an integer >= {minimum}", value)
+
+    return check
+
+
+def one_of(*choices: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if any(isinstance(value, type(c)) and value == c for c in choices):
+            return value
+        raise invalid(name, f"one of {', '.join(map(repr, choices))}", value)
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def count_or_off(minimum: int) -> Check:
+    """Keras reads both `None` and 0 as "off" for its optional counts."""
+    check = optional(integer(minimum))
+    return lambda name, value: check(name, None if value == 0 else value)

@@ -1,0 +1,1 @@
+"""The SFP format and weight files."""

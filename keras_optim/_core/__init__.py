@@ -1,0 +1,1 @@
+"""The step that every optimizer shares, and the shell around it."""

@@ -1,0 +1,84 @@
+"""Chunks: weights that the step treats alike and updates together."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from keras_optim._core import plan
+from keras_optim._types import Variable
+
+WEIGHT = "weight"
+_NOT_THE_RULE_S = (
+    plan.ACCUMULATOR,
+    plan.TOUCHED,
+    plan.AVERAGE,
+    plan.HAS_AVERAGE,
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Chunk:
+    """Entries with the same rule, rates, types and storage.
+
+    Attributes:
+        entries: The members. The first stands for what they share.
+        columns: For the weight and each key of its state, every member's
+            variable.
+    """
+
+    entries: list[plan.Entry]
+
+    def __post_init__(self) -> None:
+        self.first = self.entries[0]
+        self.indices = [e.index for e in self.entries]
+        self.layouts = [e.route.layout for e in self.entries]
+        self.is_constrained = any(e.constraint for e in self.entries)
+        self.columns: dict[str, list[Variable]] = {
+            WEIGHT: [e.weight for e in self.entries]
+        }
+        for key in self.first.state:
+            if key not in _NOT_THE_RULE_S:
+                self.columns[key] = [e.state[key] for e in self.entries]
+
+
+def group(
+    entries: Iterable[plan.Entry], size: int, devices: int
+) -> list[Chunk]:
+    """Deals entries into chunks of at most `size` values, or of one weight.
+
+    Where `devices` share the orthogonalisation, each gets that much.
+    """
+    kinds: dict[Any, list[plan.Entry]] = {}
+    for entry in entries:
+        kinds.setdefault(_kind(entry), []).append(entry)
+    chunks = []
+    for members in kinds.values():
+        sizes = [max(math.prod(e.shape), 1) for e in members]
+        limit = size
+        if members[0].rule.orthogonalizes:
+            limit = max(size // sizes[0], 1) * sizes[0] * devices
+        start = filled = 0
+        for i, count in enumerate(sizes):
+            if i > start and filled + count > limit:
+                chunks.append(Chunk(members[start:i]))
+                start, filled = i, 0
+            filled += count
+        chunks.append(Chunk(members[start:]))
+    # A registered fast path is the one foreign call in a step. If it fails,
+    # it should do so before an eager backend has written any weight.
+    return sorted(chunks, key=lambda c: not c.first.rule.orthogonalizes)
+
+
+def _kind(entry: plan.Entry) -> Any:
+    rule, route = entry.rule, entry.route
+    if rule.lazy or not rule.shared_clock or entry.is_overwritten:
+        return entry.index
+    return (
+        route.rule,
+        route.learning_rate_scale,
+        route.weight_decay,
+        route.layout if rule.on_matrices else None,
+        entry.dtype,
+        tuple(entry.formats.items()),
+    )

@@ -1,0 +1,1 @@
+"""Orthogonalisation and its coefficient tables."""

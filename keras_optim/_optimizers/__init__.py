@@ -1,0 +1,1 @@
+"""One file per optimizer: its rule and its class."""

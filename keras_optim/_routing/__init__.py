@@ -1,0 +1,1 @@
+"""Which weight is which matrix, and which rule it gets."""

@@ -1,0 +1,127 @@
+"""`Group`: settings for some of the weights."""
+
+import copy
+from typing import Any
+
+from keras_optim import _checks as checks
+from keras_optim._core.rule import OPTIMIZERS
+from keras_optim._routing.selection import Selection
+
+FIELDS = (
+    "rule",
+    "learning_rate_scale",
+    "weight_decay",
+    "input_axes",
+    "batch_axes",
+    "splits",
+)
+
+
+class Group:
+    """Settings for the weights that `match` selects.
+
+    Every matching group applies, and later fields override earlier ones.
+    `None` leaves a field alone.
+
+    Args:
+        match: A pattern, a variable, a layer, or a list of them. A pattern is
+            a glob over whole, consecutive segments of `variable.path`:
+            `"dense_1"` matches `model/dense_1/kernel` and not `dense_10`.
+        rule: An optimizer's name in snake case, such as `"adamw"`. Biases
+            and scales keep their rule if this one needs a matrix.
+        learning_rate_scale: Multiplies the learning rate, for the decay too.
+        weight_decay: Replaces the optimizer's.
+        input_axes: The axes that make up a matrix's fan-in.
+        batch_axes: Axes along which each index is a matrix of its own. Axes
+            that are neither input nor batch are outputs.
+        splits: Cuts the last axis: a count of equal parts, or their sizes.
+
+    Example:
+
+    >>> optimizer = Muon(groups=[
+    ...     Group("item_embedding", rule="rowwise_adagrad"),
+    ...     Group("block_*/qkv/kernel", splits=3),
+    ... ])
+    """
+
+    def __init__(
+        self,
+        match: Any,
+        *,
+        rule: str | None = None,
+        learning_rate_scale: float | None = None,
+        weight_decay: float | None = None,
+        input_axes: int | list[int] | tuple[int, ...] | None = None,
+        batch_axes: int | list[int] | tuple[int, ...] | None = None,
+        splits: int | list[int] | tuple[int, ...] | None = None,
+    ) -> None:
+        rate = checks.optional(checks.NON_NEGATIVE)
+        self._selection = Selection.of("match", match)
+        self.rule = checks.optional(checks.one_of(*sorted(OPTIMIZERS)))(
+            "rule", rule
+        )
+        self.learning_rate_scale = rate(
+            "learning_rate_scale", learning_rate_scale
+        )
+        self.weight_decay = rate("weight_decay", weight_decay)
+        self.input_axes = _axes("input_axes", input_axes)
+        self.batch_axes = _axes("batch_axes", batch_axes)
+        self.splits = _splits(splits)
+        if self.input_axes == []:
+            raise checks.invalid("input_axes", "at least one axis", input_axes)
+        if set(self.input_axes or ()) & set(self.batch_axes or ()):
+            raise checks.invalid(
+                "batch_axes", "apart from `input_axes`", batch_axes
+            )
+
+    def __repr__(self) -> str:
+        plain = self._selection.without_objects()
+        fields = "".join(f", {k}={v!r}" for k, v in self._fields().items())
+        return f"Group({[*plain.patterns, *plain.paths]}{fields})"
+
+    def _fields(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in FIELDS}
+        return {name: x for name, x in values.items() if x is not None}
+
+    def _selecting(self, selection: Selection) -> "Group":
+        group = copy.copy(self)
+        group._selection = selection
+        return group
+
+    def _to_config(self) -> dict[str, Any]:
+        return {"match": self._selection.to_config(), **self._fields()}
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any]) -> "Group":
+        fields = dict(config)
+        selection = Selection.from_config(fields.pop("match"))
+        return cls([], **fields)._selecting(selection)
+
+
+def check_groups(name: str, value: Any) -> list[Group]:
+    groups = [] if value is None else value
+    if isinstance(groups, list | tuple) and all(
+        isinstance(g, Group) for g in groups
+    ):
+        return list(groups)
+    raise checks.invalid(name, "a list of `Group`", value)
+
+
+def _axes(name: str, value: Any) -> list[int] | None:
+    if value is None:
+        return None
+    axes = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(map(checks.is_integer, axes)) or len(set(axes)) < len(axes):
+        raise checks.invalid(name, "an axis or a list of distinct axes", value)
+    return [int(axis) for axis in axes]
+
+
+def _splits(value: Any) -> int | list[int] | None:
+    if value is None:
+        return None
+    sizes = list(value) if isinstance(value, list | tuple) else [value]
+    if not sizes or not all(checks.is_integer(n) and n > 0 for n in sizes):
+        raise checks.invalid(
+            "splits", "a count or a list of sizes, all > 0", value
+        )
+    return int(value) if checks.is_integer(value) else [int(n) for n in sizes]

@@ -1,0 +1,212 @@
+"""From roles and groups to routes."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optim._core.rule import OPTIMIZERS
+from keras_optim._routing import by_layer
+from keras_optim._routing import by_name
+from keras_optim._routing.group import Group
+from keras_optim._routing.layout import Layout
+from keras_optim._routing.roles import Kind
+from keras_optim._routing.roles import Named
+from keras_optim._routing.roles import Role
+from keras_optim._routing.route import OVERWRITE
+from keras_optim._routing.route import Route
+from keras_optim._routing.selection import Candidates
+from keras_optim._routing.selection import Selection
+
+FALLBACK = "adamw"
+"""What an optimizer for matrices uses for every other weight."""
+
+_MATRIX_FIELDS = ("input_axes", "batch_axes", "splits")
+
+
+@dataclasses.dataclass(frozen=True)
+class Router:
+    """Everything that an optimizer's arguments say about routing."""
+
+    rule: str
+    groups: Sequence[Group]
+    undecayed: Selection
+    excluded: Sequence[str] = ()
+    tables_are_matrices: bool = False
+    model: keras.Layer | None = None
+
+    def fingerprint(self) -> str:
+        """Tells whether saved routes came from the same arguments.
+
+        Paths and the model are left out: names shift, and neither is saved.
+        """
+        facts = [
+            self.rule,
+            [(g._selection.patterns, g._fields()) for g in self.groups],
+            self.undecayed.patterns,
+            self.excluded,
+            self.tables_are_matrices,
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    def route(self, candidates: Candidates) -> list[Route]:
+        named = candidates.named
+        found = self._roles(candidates)
+        fields: list[dict[str, Any]] = [{} for _ in named]
+        for i in Selection(tuple(self.excluded)).select(candidates):
+            fields[i] = {"rule": FALLBACK, "reason": "in `exclude_layers`"}
+        for group in self.groups:
+            members = group._selection.select(candidates)
+            _check_has_matrix(group, [found[i] for i in members])
+            for i in members:
+                fields[i] |= group._fields()
+                if group.rule:
+                    fields[i]["reason"] = "set by a Group"
+        for i in self._undecayed(candidates):
+            fields[i]["weight_decay"] = 0.0
+        routes = [
+            Route(name.path, OVERWRITE, Layout(name.shape), "float8 statistic")
+            if getattr(weight, "overwrite_with_gradient", False)
+            else self._route(name, role, own)
+            for weight, name, role, own in zip(
+                candidates.weights, named, found, fields
+            )
+        ]
+        unknown = [
+            f"{route.path} {route.layout.shape}"
+            for route, role in zip(routes, found)
+            if role.kind is Kind.UNKNOWN and route.reason == role.reason
+        ]
+        if unknown:
+            warnings.warn(
+                "The input and output axes of these weights cannot be told, so "
+                f"they get AdamW: {', '.join(unknown)}. Pass `model=` to the "
+                "optimizer, or a `Group` with `input_axes` or `rule='adamw'`.",
+                stacklevel=2,
+            )
+        return routes
+
+    def _roles(self, candidates: Candidates) -> list[Role]:
+        if self.model is not None:
+            return by_layer.classify(self.model, candidates.weights)
+        found = by_name.classify(candidates.named)
+        return by_name.guess_head(
+            candidates.named, found, "pass `model=` if not"
+        )
+
+    def _undecayed(self, candidates: Candidates) -> set[int]:
+        chosen = self.undecayed.by_saved_paths(candidates)
+        for variable in self.undecayed.objects:
+            found = candidates.by_object(variable)
+            if not found and variable.trainable:
+                _warn_unmatched(variable.name)
+            chosen |= found
+        for name in self.undecayed.patterns:
+            found = candidates.by_pattern(name) | {
+                i
+                for i, path in enumerate(candidates.paths)
+                if _search(name, path.rpartition("/")[2])
+            }
+            if not found:
+                _warn_unmatched(name)
+            chosen |= found
+        return chosen
+
+    def _route(
+        self, weight: Named, role: Role, fields: dict[str, Any]
+    ) -> Route:
+        rule, reason, decay = self.rule, "the optimizer's own rule", None
+        # Axes make a matrix of any weight but the bias that comes with it.
+        has_axes = "input_axes" in fields and role.kind is not Kind.VECTOR
+        if _is_on_matrices(self.rule):
+            is_table = role.kind is Kind.TABLE and self.tables_are_matrices
+            if not (role.kind is Kind.MATRIX or is_table or has_axes):
+                rule = FALLBACK
+            reason = "axes set by a Group" if has_axes else role.reason
+            decay = 0.0 if role.kind is Kind.VECTOR else None
+        if "rule" in fields:
+            if not (
+                _is_on_matrices(fields["rule"]) and role.kind is Kind.VECTOR
+            ):
+                rule, reason = fields["rule"], fields["reason"]
+        return Route(
+            weight.path,
+            rule,
+            _layout(weight, role, fields)
+            if _is_on_matrices(rule)
+            else Layout(weight.shape),
+            reason,
+            fields.get("learning_rate_scale", 1.0),
+            fields.get("weight_decay", decay),
+        )
+
+
+def _is_on_matrices(rule: str) -> bool:
+    return OPTIMIZERS[rule]._rule_class.on_matrices
+
+
+def _layout(weight: Named, role: Role, fields: dict[str, Any]) -> Layout:
+    shape, rank = weight.shape, len(weight.shape)
+
+    def refuse(problem: str) -> ValueError:
+        given = {key: fields[key] for key in _MATRIX_FIELDS if key in fields}
+        return ValueError(
+            f"'{weight.path}', of shape {shape}, cannot be read as matrices: "
+            f"{problem}. Received: {given or 'no axes'}"
+        )
+
+    def given(key: str) -> set[int]:
+        axes = fields.get(key, ())
+        if not all(-rank <= axis < rank for axis in axes):
+            raise refuse(f"`{key}` must lie in [{-rank}, {rank})")
+        return {axis % rank for axis in axes}
+
+    inputs, batch = given("input_axes"), given("batch_axes")
+    if "input_axes" not in fields:
+        inputs = set(role.input_axes) - batch
+    if "batch_axes" not in fields:
+        batch = set(role.batch_axes) - inputs
+    if not inputs:
+        raise refuse("its Group needs `input_axes`")
+    if inputs & batch or len(inputs | batch) == rank:
+        raise refuse(
+            "input and batch axes must differ, and leave an output axis"
+        )
+    splits = fields.get("splits", [shape[-1]])
+    if isinstance(splits, int):
+        splits = [shape[-1] // splits] * splits
+    if sum(splits) != shape[-1]:
+        raise refuse(
+            f"`splits` must cut the last axis, of {shape[-1]}, exactly"
+        )
+    pieces = tuple(splits) if len(splits) > 1 else ()
+    return Layout(shape, tuple(sorted(inputs)), tuple(sorted(batch)), pieces)
+
+
+def _check_has_matrix(group: Group, members: Sequence[Role]) -> None:
+    needs_matrix = group.rule is not None and _is_on_matrices(group.rule)
+    needs_matrix |= any(key in group._fields() for key in _MATRIX_FIELDS)
+    if needs_matrix and members and all(m.kind is Kind.VECTOR for m in members):
+        raise ValueError(
+            f"{group} needs a matrix, but it matches only biases and scales."
+        )
+
+
+def _search(expression: str, name: str) -> bool:
+    try:
+        return re.search(expression, name) is not None
+    except re.error:  # It is a glob.
+        return False
+
+
+def _warn_unmatched(name: str) -> None:
+    warnings.warn(
+        f"`exclude_from_weight_decay` got {name!r}, which matches no trainable "
+        "variable.",
+        stacklevel=2,
+    )

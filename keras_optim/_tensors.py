@@ -1,0 +1,107 @@
+"""Small helpers over `keras.ops`.
+
+They take Python values as well as tensors: an eager backend hands those out
+where they cost nothing, and the helpers then skip whole passes over memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_optim._types import Scalar
+from keras_optim._types import Shape
+from keras_optim._types import Tensor
+
+# Mantissa bits, and the smallest exponent at which rounding is emulated.
+HALF_TYPES = {"bfloat16": (7, -100), "float16": (10, -14)}
+EXPONENT_MASK = 0x7F800000
+
+
+def dtype_of(x: Any) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def shape_of(x: Any) -> Shape:
+    return tuple(x.shape)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    return ops.convert_to_numpy(x)
+
+
+def working_dtype(dtype: str) -> str:
+    """The type in which arithmetic on a weight of `dtype` is done."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def cast(x: Scalar, dtype: str) -> Scalar:
+    if isinstance(x, float | int) or dtype_of(x) == dtype:
+        return x
+    return ops.cast(x, dtype)
+
+
+def is_exactly(x: Scalar, number: float) -> bool:
+    """Whether `x` is known to be `number` without reading a tensor."""
+    return isinstance(x, float) and x == number
+
+
+def times(x: Tensor, factor: Scalar) -> Tensor:
+    return x if is_exactly(factor, 1.0) else x * factor
+
+
+def choose(flag: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
+    if isinstance(flag, bool):
+        return if_true if flag else if_false
+    return ops.where(flag, if_true, if_false)
+
+
+def larger(x: Tensor, y: Scalar) -> Tensor:
+    """`ops.maximum`, which some versions of Keras compute in 32 bits."""
+    return ops.where(x < y, y, x)
+
+
+def branch(
+    flag: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]
+) -> Any:
+    """Like `choose`, but only the chosen value is computed."""
+    if isinstance(flag, bool):
+        return if_true() if flag else if_false()
+    return ops.cond(flag, if_true, if_false)
+
+
+def per_row(vector: Tensor, like: Tensor) -> Tensor:
+    """Shapes one value per row so that it broadcasts against `like`."""
+    missing = len(like.shape) - len(vector.shape)
+    return vector[(..., *[None] * missing)] if missing else vector
+
+
+def reduce_rows(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """One value per row. Each entry of a vector is a row."""
+    axes = tuple(range(1, len(x.shape)))
+    return reduce(x, axis=axes) if axes else x
+
+
+def view(x: Tensor, dtype: str) -> Tensor:
+    """Reinterprets the bits of `x` as a type of the same width."""
+    if len(x.shape):
+        return ops.view(x, dtype)
+    return ops.view(x[None], dtype)[0]
+
+
+def floor_power_of_two(x: Tensor) -> Tensor:
+    """The largest power of two that is at most `abs(x)`, for float32."""
+    return view(view(x, "int32") & EXPONENT_MASK, "float32")
+
+
+def round_to(x: Tensor, dtype: str) -> Tensor:
+    """Rounds float32 values to a 16-bit type's grid, staying in float32.
+
+    A cast there and back would not do: XLA may remove the pair.
+    """
+    bits, min_exponent = HALF_TYPES[dtype]
+    power = ops.clip(floor_power_of_two(x), 2.0**min_exponent, 2.0**127)
+    spacing = power * 2.0**-bits
+    return ops.round(x / spacing) * spacing
