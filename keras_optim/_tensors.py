@@ -4,6 +4,7 @@ They take Python values as well as tensors: an eager backend hands those out
 where they cost nothing, and the helpers then skip whole passes over memory.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,11 @@ HALF_TYPES = {"bfloat16": (7, -100), "float16": (10, -14)}
 EXPONENT_MASK = 0x7F800000
 
 
+_name_of = functools.cache(keras.backend.standardize_dtype)
+
+
 def dtype_of(x: Any) -> str:
-    return keras.backend.standardize_dtype(x.dtype)
+    return _name_of(x.dtype)
 
 
 def shape_of(x: Any) -> Shape:

@@ -117,7 +117,7 @@ class Store:
 class Backend:
     """The operations that `keras.ops` lacks, or that differ by engine."""
 
-    chunk_size = {"cpu": 2**20, "gpu": 2**25}
+    chunk_size = {"cpu": 2**19, "gpu": 2**25}
     """How many values a fast path updates at a time, by kind of device."""
 
     is_stateless = True

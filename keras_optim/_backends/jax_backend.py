@@ -137,6 +137,7 @@ def _device_of(weight: Variable) -> Any:
 BACKEND = JaxBackend()
 
 register_fast_path("_compile", backend="jax")(jax.jit)
+register_fast_path("_inline", backend="jax")(jax.jit)
 
 
 def _matmul(x: Tensor, y: Tensor | None) -> Tensor:

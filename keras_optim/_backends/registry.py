@@ -20,10 +20,11 @@ from keras_optim._types import Variable
 _PUBLIC = ("orthogonalize",)
 _PRIVATE = (
     "_compile",  # (function of tensors) -> the same function, compiled
+    "_inline",  # the same, for a function that a compiled one calls
     "_share",  # (orthogonalize, sharers) -> orthogonalize, shared out
     "_norms",  # as `norms.measure`
-    "_dither",  # as `codes.dither`
-    "_unpack",  # as `codes.unpack`
+    "_to_sfp",  # as `dithering.to_sfp`
+    "_from_sfp",  # as `dithering.from_sfp`
     "_adam",  # this and the following: as `update.descend`, or None
     "_muon",
     "_elementwise",
@@ -132,14 +133,17 @@ class FastPaths:
     def devices(self) -> int:
         return 1 if self.sharers is None else len(self.sharers)
 
-    @property
-    def norms(self) -> Callable[..., Tensor] | None:
-        return self.functions.get("_norms")
+    def pick(self, operation: str, plain: Function) -> Function:
+        """The fast path for `operation`, or else `plain`."""
+        return self.functions.get(operation, plain)  # type: ignore[return-value]
 
     @property
-    def codec(self) -> dict[str, Callable[..., Tensor]]:
-        names = [n for n in ("dither", "unpack") if f"_{n}" in self.functions]
-        return {name: self.functions[f"_{name}"] for name in names}
+    def compiles(self) -> bool:
+        return "_compile" in self.functions
+
+    def inline(self, function: Function) -> Function:
+        """Traces `function` once per shape, however often a step calls it."""
+        return self.functions.get("_inline", lambda same: same)(function)
 
     def compile(self, function: Function) -> Function:
         return self.functions.get("_compile", lambda same: same)(function)
@@ -175,5 +179,5 @@ class FastPaths:
     def describe(self) -> str:
         if not self.functions:
             return "none (plain keras.ops)"
-        engine = "XLA" if "_compile" in self.functions else "fused kernels"
+        engine = "XLA" if self.compiles else "fused kernels"
         return f"{engine} on {self.device}"

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from keras_optim._backends import base
 from keras_optim._backends import tensorflow_replicas as replicas
@@ -184,11 +185,20 @@ def compile_with_xla(function: base.Function) -> base.Function:
     return tf.function(function, jit_compile=True, autograph=False)
 
 
+@register_fast_path("_inline", backend="tensorflow")
+def trace(function: base.Function) -> base.Function:
+    return tf.function(function, autograph=False)
+
+
 def _matmul(x: Tensor, y: Tensor | None) -> Tensor:
     if tf.executing_eagerly() or x.dtype.size > 2:
         return newton_schulz.widened_matmul(x, y)
+    # As on JAX, a transpose must not be folded into the left operand.
     return tf.raw_ops.BatchMatMulV3(
-        x=x, y=x if y is None else y, Tout=tf.float32, adj_y=y is None
+        x=xla.optimization_barrier(x)[0],
+        y=x if y is None else y,
+        Tout=tf.float32,
+        adj_y=y is None,
     )
 
 

@@ -12,6 +12,7 @@ from keras_optim import _keras_internals as internals
 from keras_optim._backends import base
 from keras_optim._backends import torch_kernels  # noqa: F401 (registers them)
 from keras_optim._backends import torch_ranks as ranks
+from keras_optim._backends import torch_sfp  # noqa: F401 (likewise)
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
@@ -129,6 +130,9 @@ class ShardedStore(TorchStore):
 
 
 class TorchBackend(base.Backend):
+    # Each call has a cost here, so chunks are larger than under XLA.
+    chunk_size = base.Backend.chunk_size | {"cpu": 2**21}
+
     def device(self, weight: Variable) -> str:
         kind = weight.value.device.type
         return "gpu" if kind == "cuda" else kind

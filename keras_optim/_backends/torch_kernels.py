@@ -23,6 +23,8 @@ from keras_optim._types import Tensor
 
 Result = tuple[list[Tensor], Columns]
 
+_SMALL = 2**16
+
 
 def product(
     x: Tensor,
@@ -77,18 +79,27 @@ def norms_in_float64(
 
 
 @register_fast_path("_norms", backend="torch", device="cpu")
-def norms_by_dot(
+def norms_on_cpu(
     tensors: Sequence[Tensor], dtype: str, cond: Callable[..., Any]
 ) -> Tensor:
-    """BLAS's dot product is torch's fastest and most accurate sum of squares."""
+    """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
     kind = getattr(torch, dtype)
-    squares = []
-    for x in tensors:
-        flat = ranks.whole(x).reshape(-1)
-        if flat.dtype is not kind:
-            flat = flat.to(kind)
-        squares.append(torch.dot(flat, flat))
-    norms = torch.stack(squares).sqrt_()
+    if any(x.dtype is not kind or ranks.is_sharded(x) for x in tensors):
+        each = [
+            norms_on_cpu([ranks.whole(x).to(kind)], dtype, cond)
+            for x in tensors
+        ]
+        return torch.cat(each)
+    small = [x for x in tensors if x.numel() <= _SMALL]
+    done = iter(torch._foreach_norm(small) if small else ())
+    norms = torch.stack(
+        [
+            next(done)
+            if x.numel() <= _SMALL
+            else x.ravel().dot(x.ravel()).sqrt_()
+            for x in tensors
+        ]
+    )
     if math.isinf(norms.sum().item()):
         return norms_in_float64(tensors, dtype, cond)
     return norms
@@ -172,23 +183,28 @@ def muon(job: Any) -> Result | None:
     if rule.normuon or not layout.in_order or layout.splits:
         return None
     _, fan_in, fan_out = layout.blocks[0]
-    momenta, beta = job.state["momentum"], hyper.momentum
-    stack = torch.stack(job.gradients)
-    directions = stack.unbind()
-    if gate is None:
-        rate = hyper.learning_rate
-    else:
-        stack.masked_fill_(~gate, 0)
-        beta = torch.where(gate, stack.new_ones(()) * beta, 1)
-        rate = torch.where(gate, stack.new_ones(()) * hyper.learning_rate, 0)
-    # The new momenta wait until the foreign call below has succeeded.
-    new_momenta = torch.stack(momenta)
-    _add_scaled(stack, new_momenta, beta, out=new_momenta)
-    if rule.nesterov:
-        _add_scaled(stack, new_momenta, beta, out=stack)
-    else:
-        stack.copy_(new_momenta)
+    momenta, gradients = job.state["momentum"], job.gradients
+    beta, rate = (
+        hyper.momentum,
+        hyper.learning_rate * rule.scale(fan_in, fan_out),
+    )
+    if gate is not None:
+        one = gradients[0].new_ones(())
+        gradients = torch.stack(gradients).masked_fill_(~gate, 0).unbind()
+        beta, rate = (
+            torch.where(gate, one * beta, 1),
+            torch.where(gate, one * rate, 0),
+        )
 
+    # The direction is a mix of the gradient and the old momentum, and its
+    # size does not matter. So nothing is written before the foreign call.
+    share = beta / (1 + beta)
+    if rule.nesterov:
+        share = beta * beta / (1 + beta + beta * beta)
+    stack = gradients[0].new_empty((len(gradients), *layout.shape))
+    directions = stack.unbind()
+    for g, m, direction in zip(gradients, momenta, directions):
+        torch.lerp(g, m, share, out=direction)
     matrices = stack.view(-1, fan_in, fan_out)
     _normalize(matrices)
     wide = matrices.mT if fan_in > fan_out else matrices
@@ -196,9 +212,12 @@ def muon(job: Any) -> Result | None:
         job.orthogonalize(wide, rule.coefficients, rule.dtype_for(stack))
     )
 
-    torch._foreach_copy_(momenta, new_momenta.unbind())
+    for g, m in zip(gradients, momenta):
+        if isinstance(beta, float):
+            torch.add(g, m, alpha=beta, out=m)
+        else:
+            torch.addcmul(g, m, beta, out=m)
     _decay(job.weights, hyper.decay, gate)
-    rate = rate * rule.scale(fan_in, fan_out)
     if isinstance(rate, float):
         torch._foreach_add_(job.weights, directions, alpha=-rate)
     else:
@@ -219,13 +238,6 @@ def _normalize(stack: Tensor) -> None:
     peak = torch.linalg.vector_norm(flat, math.inf, dim=1, keepdim=True)
     flat.div_(peak.clamp_(floor, 1 / floor))
     flat.div_(torch.linalg.vector_norm(flat, dim=1, keepdim=True).clamp_(min=1))
-
-
-def _add_scaled(x: Tensor, y: Tensor, factor: Scalar, out: Tensor) -> None:
-    if isinstance(factor, float):
-        torch.add(x, y, alpha=factor, out=out)
-    else:
-        torch.addcmul(x, y, factor, out=out)
 
 
 def _decay(weights: list[Tensor], decay: Scalar, gate: Tensor | None) -> None:

@@ -49,7 +49,7 @@ def known_replicas(wrapper: Any) -> Ranks | None:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "placements")
+    return type(tensor) is not torch.Tensor and hasattr(tensor, "placements")
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_optim._backends.registry import FastPaths
+from keras_optim._compression.dithering import Noise
 from keras_optim._core import saved_routes
 from keras_optim._core import settings
 from keras_optim._core import storage
@@ -219,15 +221,15 @@ def _convert(entry: Entry, key: str, arrays: Arrays) -> None:
     if (dtype_of(stored), scales) == (ours.dtype, ours.scales):
         return
     is_squared = entry.rule.slots(entry.route.layout)[key].kind == "squared"
-    theirs, codec = (
+    theirs, paths = (
         storage.Format(dtype_of(stored), is_squared),
-        storage.Codec(),
+        FastPaths(),
     )
     x = theirs.decode(
         ops.convert_to_tensor(stored, theirs.dtype),
         None if scale is None else ops.convert_to_tensor(scale),
         entry.working,
-        codec,
+        paths,
     )
-    noise = storage.noise_for(x, ops.zeros((), "int32"), stream=0)
-    arrays[key], arrays[scale_key] = ours.encode(x, noise, codec)
+    noise = Noise.like(x, ops.zeros((), "int32"), stream=0)
+    arrays[key], arrays[scale_key] = ours.encode(x, noise, paths)

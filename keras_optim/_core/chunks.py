@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from keras_optim._backends.registry import FastPaths
 from keras_optim._core import plan
 from keras_optim._types import Variable
 
@@ -34,6 +35,14 @@ class Chunk:
         self.indices = [e.index for e in self.entries]
         self.layouts = [e.route.layout for e in self.entries]
         self.is_constrained = any(e.constraint for e in self.entries)
+        self.needs_scratch = self.first.rule.on_matrices or any(
+            format_.scales for format_ in self.first.formats.values()
+        )
+        # Chunks with equal signatures can share one traced function.
+        self.signature = (
+            _kind(self.first),
+            tuple((e.route.layout, id(e.constraint)) for e in self.entries),
+        )
         self.columns: dict[str, list[Variable]] = {
             WEIGHT: [e.weight for e in self.entries]
         }
@@ -42,12 +51,10 @@ class Chunk:
                 self.columns[key] = [e.state[key] for e in self.entries]
 
 
-def group(
-    entries: Iterable[plan.Entry], size: int, devices: int
-) -> list[Chunk]:
-    """Deals entries into chunks of at most `size` values, or of one weight.
+def group(entries: Iterable[plan.Entry], paths: FastPaths) -> list[Chunk]:
+    """Deals entries into chunks of at most `chunk_size` values, or of one weight.
 
-    Where `devices` share the orthogonalisation, each gets that much.
+    Where devices share the orthogonalisation, each gets that much.
     """
     kinds: dict[Any, list[plan.Entry]] = {}
     for entry in entries:
@@ -55,9 +62,11 @@ def group(
     chunks = []
     for members in kinds.values():
         sizes = [max(math.prod(e.shape), 1) for e in members]
-        limit = size
+        # Under XLA only products gain from a batch.
+        limit = 1 if paths.compiles else paths.chunk_size
         if members[0].rule.orthogonalizes:
-            limit = max(size // sizes[0], 1) * sizes[0] * devices
+            each = max(paths.chunk_size // sizes[0], 1)
+            limit = each * sizes[0] * paths.devices
         start = filled = 0
         for i, count in enumerate(sizes):
             if i > start and filled + count > limit:

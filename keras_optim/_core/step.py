@@ -6,6 +6,7 @@ themselves. So skipping, accumulation and averaging are written once.
 """
 
 import functools
+from collections.abc import Callable
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -34,6 +35,8 @@ from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
+
+_CHUNKS_IN_FLIGHT = 2
 
 
 class Inputs(NamedTuple):
@@ -89,9 +92,7 @@ class Step:
 
         self.present = [plan.entries[i] for i in present]
         self.unfrozen = [e for e in plan.entries if not e.is_frozen]
-        self.chunks = chunks.group(
-            self.present, paths.chunk_size, paths.devices
-        )
+        self.chunks = chunks.group(self.present, paths)
         # An earlier micro-batch may have had the gradient that this one lacks.
         self.absent = []
         if self.micro_batches:
@@ -113,6 +114,7 @@ class Step:
                 for i in tables
             )
         )
+        self._traced: dict[Any, Callable[..., Columns]] = {}
         self._may_read = bool(self.micro_batches) or any(
             rule.branches for rule in plan.rules.values()
         )
@@ -192,7 +194,7 @@ class Step:
                 self._advance(store, chunk, gradients, context, paths)
 
     def _norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
-        measure = self.paths.norms or norms.measure
+        measure = self.paths.pick("_norms", norms.measure)
         return measure(tensors, self.plan.dtype, store.cond)
 
     def _tick(
@@ -264,7 +266,9 @@ class Step:
     ) -> None:
         gradients, context, norm = self._clipping(store, inputs, decision)
 
-        def commit(chunk: chunks.Chunk, paths: FastPaths) -> None:
+        def commit(
+            chunk: chunks.Chunk, paths: FastPaths, context: update.Context
+        ) -> Columns:
             new = self._advance(store, chunk, gradients, context, paths)
             _, touched, rows = gradients[chunk.first.index]
             for key, values in new.items():
@@ -273,14 +277,23 @@ class Step:
                 else:
                     values = sparse.agree_on_padding(values[0], touched)
                     store.write_rows(chunk.columns[key][0], rows, values)
+            return new
 
+        # Left alone, XLA starts on all chunks at once, and its scratch memory
+        # grows with the model. So each waits for the one a few places earlier.
+        waiting: list[Tensor] = []
         for chunk in self.chunks:
-            commit(chunk, paths or self.paths)
+            paced = context
+            if len(waiting) == _CHUNKS_IN_FLIGHT:
+                paced = context._replace(scale=context.scale + waiting.pop(0))
+            new = commit(chunk, paths or self.paths, paced)
+            if self.paths.compiles and chunk.needs_scratch:
+                waiting.append(_zero_after(new, self.plan.dtype))
         for entry in self.absent:
             store.when(
                 accumulation.is_pending(store, entry),
                 functools.partial(
-                    commit, chunks.Chunk([entry]), self.paths.alone()
+                    commit, chunks.Chunk([entry]), self.paths.alone(), context
                 ),
                 [entry.weight, *entry.state.values()],
             )
@@ -308,9 +321,12 @@ class Step:
             else [store.read_rows(variables[0], rows)]
             for key, variables in chunk.columns.items()
         }
-        return update.advance(
-            chunk, stored, own, context, self.mode, paths, store.gate
-        )
+        advance = functools.partial(update.advance, chunk, self.mode, paths)
+        if paths is self.paths and paths.compiles:
+            if chunk.signature not in self._traced:
+                self._traced[chunk.signature] = paths.inline(advance)
+            advance = self._traced[chunk.signature]
+        return advance(stored, own, context.for_chunk(chunk), store.gate)
 
     def _clipping(
         self, store: Store, inputs: Inputs, decision: Decision
@@ -375,6 +391,13 @@ class Step:
         if entry in self.absent:
             norm = ops.where(accumulation.is_pending(store, entry), norm, 0.0)
         return norm
+
+
+def _zero_after(columns: Columns, dtype: str) -> Tensor:
+    """A zero that a compiler cannot have before it has worked on `columns`."""
+    firsts = [column[0] for column in columns.values()]
+    corners = [cast(x[(0,) * len(x.shape)], dtype) for x in firsts]
+    return 0 * cast(ops.isnan(sum(corners)), dtype)
 
 
 def _without_statistics(each: Tensor, entries: Sequence[Entry]) -> Tensor:

@@ -2,20 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Literal
 
 from keras import ops
 
-from keras_optim._compression import codes
+from keras_optim._backends.registry import FastPaths
+from keras_optim._compression import dithering
 from keras_optim._core.rule import Slot
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
-from keras_optim._tensors import floor_power_of_two
-from keras_optim._tensors import per_row
 from keras_optim._tensors import round_to
-from keras_optim._tensors import shape_of
-from keras_optim._tensors import view
 from keras_optim._types import Shape
 from keras_optim._types import Tensor
 
@@ -24,20 +20,6 @@ SCALE = ".scale"
 
 _MIN_SFP_SIZE = 1024
 _MIN_SCALED_ROW = 32  # Keeps the scales within an eighth of a byte a value.
-
-# Odd strides near irrational fractions of 2^20, for rows, columns and updates.
-# The last is the golden ratio's, which spreads an entry's noise most evenly.
-_ROW_STRIDE, _COLUMN_STRIDE, _TIME_STRIDE = 791_547, 597_521, 648_055
-_STREAM_STRIDE = 434_335
-_NOISE_MASK = 2**codes.FRACTION_BITS - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Codec:
-    """The SFP primitives, which a fast path may replace."""
-
-    dither: Callable[[Tensor, Tensor, bool], Tensor] = codes.dither
-    unpack: Callable[[Tensor], Tensor] = codes.unpack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,59 +57,34 @@ class Format:
             "uint8", slot.kind == "squared", "row" if by_row else "tensor"
         )
 
-    @property
-    def is_dithered(self) -> bool:
-        return self.dtype in ("uint8", "bfloat16")
-
     def scale_shape(self, shape: Shape) -> Shape:
         return shape[:1] if self.scales == "row" else ()
 
     def decode(
-        self, stored: Tensor, scale: Tensor | None, working: str, codec: Codec
+        self,
+        stored: Tensor,
+        scale: Tensor | None,
+        working: str,
+        paths: FastPaths,
     ) -> Tensor:
-        if scale is None:
-            return cast(stored, working)
-        x = cast(codec.unpack(stored) * per_row(scale, stored), working)
-        return x * x if self.root else x
+        if scale is not None:
+            stored = paths.pick("_from_sfp", dithering.from_sfp)(
+                stored, scale, self.root
+            )
+        return cast(stored, working)
 
     def encode(
-        self, x: Tensor, noise: Tensor | None, codec: Codec
+        self, x: Tensor, noise: dithering.Noise, paths: FastPaths
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the stored tensor and its scales, if it has any."""
-        if not self.is_dithered:
-            return cast(x, self.dtype), None
-        x = cast(x, "float32")
         if self.dtype == "bfloat16":
-            bits = view(x, "int32") + ops.right_shift(noise, 4)
-            return cast(view(bits & -(2**16), "float32"), self.dtype), None
-        x = ops.sqrt(x) if self.root else x
-        axes = tuple(range(self.scales == "row", len(x.shape)))
-        peak = ops.max(x if self.root else ops.abs(x), axis=axes)
-        # A power of two moves no value off the grid, so entries that did not
-        # change keep their value when the scale does.
-        scale = floor_power_of_two(peak * (2 / codes.LARGEST))
-        scale = ops.maximum(scale, 2.0**-100)
-        x = x * per_row(1 / scale, x)
-        return codec.dither(x, noise, self.root), scale
-
-
-def noise_for(
-    x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
-) -> Tensor:
-    """Rounding noise for `x`, or for those `rows` of a table that `x` holds.
-
-    It depends on the entry's place, the update and the stream alone, so it
-    needs no state and is the same on every replica and after a resume.
-    """
-    shape = shape_of(x)
-    phase = cast(update, "int32") * _TIME_STRIDE + stream * _STREAM_STRIDE
-    if not shape:
-        return phase & _NOISE_MASK
-    if rows is None:
-        rows = ops.arange(shape[0], dtype="int32")
-    columns = ops.arange(math.prod(shape[1:]), dtype="int32") * _COLUMN_STRIDE
-    down = per_row(rows * _ROW_STRIDE + phase, x)
-    return (down + ops.reshape(columns, (1, *shape[1:]))) & _NOISE_MASK
+            return dithering.to_bfloat16(cast(x, "float32"), noise), None
+        if self.dtype == "uint8":
+            to_sfp = paths.pick("_to_sfp", dithering.to_sfp)
+            return to_sfp(
+                cast(x, "float32"), noise, self.root, self.scales == "row"
+            )
+        return cast(x, self.dtype), None
 
 
 def master(weight: Tensor, remainder: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_optim._backends.registry import FastPaths
+from keras_optim._compression.dithering import Noise
 from keras_optim._core import storage
 from keras_optim._core.chunks import WEIGHT
 from keras_optim._core.chunks import Chunk
@@ -43,6 +44,14 @@ class Context(NamedTuple):
     clip_value: Scalar | None
     clip_factors: dict[int, Scalar]
     number: Tensor
+
+    def for_chunk(self, chunk: Chunk) -> "Context":
+        """What `chunk` needs, with its clip factors by place in the chunk."""
+        rule, factors = chunk.first.route.rule, self.clip_factors
+        if factors:
+            factors = dict(enumerate(factors[i] for i in chunk.indices))
+        hypers = {rule: self.hypers.get(rule, {})}
+        return self._replace(hypers=hypers, clip_factors=factors)
 
 
 @dataclasses.dataclass
@@ -83,18 +92,17 @@ def descend(job: Descent, cautious: bool) -> tuple[list[Tensor], Columns]:
 
 def advance(
     chunk: Chunk,
+    mode: str,
+    paths: FastPaths,
     stored: Columns,
     gradients: Sequence[Gradient],
     context: Context,
-    mode: str,
-    paths: FastPaths,
-    gate: Tensor | None = None,
+    gate: Tensor | None,
 ) -> Columns:
     """Returns the next value of each of the chunk's variables."""
     first, rule = chunk.first, chunk.first.rule
     if first.is_overwritten:
         return {WEIGHT: [cast(gradients[0].values, first.dtype)]}
-    codec = storage.Codec(**paths.codec)
     hyper = hypers_of(first, context, mode)
     new: Columns = {}
     if not rule.shared_clock:
@@ -110,7 +118,7 @@ def advance(
         chunk.layouts,
         weights,
         _conditioned(chunk, gradients, weights, hyper, context, mode),
-        _decoded(first, stored, codec),
+        _decoded(first, stored, paths),
         hyper,
         paths.orthogonalize,
         gate,
@@ -119,7 +127,7 @@ def advance(
     weights, state = (mode != "cautious" and kernel and kernel(job)) or descend(
         job, mode == "cautious"
     )
-    new |= _encoded(chunk, state, gradients, context.number, codec)
+    new |= _encoded(chunk, state, gradients, context.number, paths)
     touched = gradients[0].touched
     if touched is not None:
         weights = [_where_rows(touched, weights[0], job.weights[0])]
@@ -191,12 +199,12 @@ def _conditioned(
         limit = cast(context.clip_value, working)
         result = [ops.clip(g, -limit, limit) for g in result]
     elif context.clip_factors:
-        factors = [context.clip_factors[i] for i in chunk.indices]
+        factors = [context.clip_factors[i] for i in range(len(result))]
         result = [times(g, cast(f, working)) for g, f in zip(result, factors)]
     return decayed() if mode == "clip_then_decay" else result
 
 
-def _decoded(first: Entry, stored: Columns, codec: storage.Codec) -> Columns:
+def _decoded(first: Entry, stored: Columns, paths: FastPaths) -> Columns:
     state = {}
     for key, format_ in first.formats.items():
         state[key] = stored[key]
@@ -205,7 +213,7 @@ def _decoded(first: Entry, stored: Columns, codec: storage.Codec) -> Columns:
                 stored[key]
             )
             state[key] = [
-                format_.decode(x, scale, first.working, codec)
+                format_.decode(x, scale, first.working, paths)
                 for x, scale in zip(stored[key], scales)
             ]
     return state
@@ -216,16 +224,14 @@ def _encoded(
     state: Columns,
     gradients: Sequence[Gradient],
     number: Tensor,
-    codec: storage.Codec,
+    paths: FastPaths,
 ) -> Columns:
     new = dict(state)
     for stream, (key, format_) in enumerate(chunk.first.formats.items()):
         if format_.dtype == chunk.first.working:
             continue
         pairs = [
-            format_.encode(
-                x, storage.noise_for(x, number, stream, g.rows), codec
-            )
+            format_.encode(x, Noise.like(x, number, stream, g.rows), paths)
             for x, g in zip(state[key], gradients)
         ]
         new[key] = [stored for stored, _ in pairs]

@@ -139,7 +139,7 @@ def on_blocks(
         by_shape.setdefault(shape_of(block)[1:], []).append(i)
     results = list(blocks)
     for (n, m), members in by_shape.items():
-        stack = glue([normalize(blocks[i]) for i in members], axis=0)
+        stack = normalize(glue([blocks[i] for i in members], axis=0))
         done = transpose(iterate(transpose(stack))) if n > m else iterate(stack)
         sizes = [blocks[i].shape[0] for i in members]
         for i, block in zip(members, cut(done, sizes, axis=0)):

@@ -1,0 +1,1 @@
+"""Step time, memory and training quality beside the peers."""

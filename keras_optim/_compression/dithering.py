@@ -1,0 +1,92 @@
+"""Rounding for state: up or down at random, with no bias.
+
+A slow average moves by far less than one code a step. Rounded to the nearest,
+it would never move.
+"""
+
+import math
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_optim._compression import codes
+from keras_optim._tensors import cast
+from keras_optim._tensors import floor_power_of_two
+from keras_optim._tensors import per_row
+from keras_optim._tensors import shape_of
+from keras_optim._tensors import view
+from keras_optim._types import Tensor
+
+NOISE_MASK = 2**codes.FRACTION_BITS - 1
+# Odd strides near irrational fractions of 2^21. Time has the golden ratio's,
+# which spreads the noise that one entry sees most evenly.
+_ROW, _COLUMN, _TIME, _STREAM = 1_583_093, 1_195_043, 1_296_111, 868_669
+
+
+class Noise(NamedTuple):
+    """Uniform int32 noise, kept as a term per row and a term per column."""
+
+    down: Tensor
+    across: Tensor
+
+    @classmethod
+    def like(
+        cls, x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
+    ) -> "Noise":
+        """Noise for `x`, or for those `rows` of a table that `x` holds.
+
+        It depends on the entry's place, the update and the stream alone, so it
+        needs no state and is the same on every replica and after a resume.
+        """
+        shape = shape_of(x)
+        phase = cast(update, "int32") * _TIME + stream * _STREAM
+        if not shape:
+            return cls(phase, ops.zeros_like(phase))
+        if rows is None:
+            rows = ops.arange(shape[0], dtype="int32")
+        columns = ops.arange(math.prod(shape[1:]), dtype="int32") * _COLUMN
+        return cls(
+            per_row(rows * _ROW + phase, x),
+            ops.reshape(columns, (1, *shape[1:])),
+        )
+
+    def values(self) -> Tensor:
+        return (self.down + self.across) & NOISE_MASK
+
+
+def to_bfloat16(x: Tensor, noise: Noise) -> Tensor:
+    bits = view(x, "int32") + ops.right_shift(
+        noise.values(), codes.FRACTION_BITS - 16
+    )
+    return cast(view(bits & -(2**16), "float32"), "bfloat16")
+
+
+def to_sfp(
+    x: Tensor, noise: Noise, root: bool, by_row: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns codes and scales for float32 `x`, or for its square root."""
+    x = ops.sqrt(x) if root else x
+    axes = tuple(range(by_row, len(x.shape)))
+    scale = scale_for(ops.max(x if root else ops.abs(x), axis=axes))
+    bits = view(x * per_row(1 / scale, x), "int32")
+    position = codes.position(bits & codes.MAGNITUDE_MASK) + noise.values()
+    index = ops.right_shift(position, codes.FRACTION_BITS)
+    # A denominator that was above zero must stay so.
+    index = ops.maximum(index, ops.clip(bits, 0, 1) if root else 0)
+    return codes.pack(index, bits), scale
+
+
+def from_sfp(stored: Tensor, scale: Tensor, root: bool) -> Tensor:
+    x = codes.unpack(stored) * per_row(scale, stored)
+    return x * x if root else x
+
+
+def scale_for(peak: Tensor) -> Tensor:
+    """The smallest power of two that brings `peak` into the format's range.
+
+    Such a scale moves no value off the grid, so entries that did not change
+    keep their value when the scale does.
+    """
+    return ops.maximum(
+        floor_power_of_two(peak * (2 / codes.LARGEST)), 2.0**-100
+    )
