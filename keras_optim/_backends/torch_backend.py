@@ -131,7 +131,7 @@ class ShardedStore(TorchStore):
 
 class TorchBackend(base.Backend):
     # Each call has a cost here, so chunks are larger than under XLA.
-    chunk_size = base.Backend.chunk_size | {"cpu": 2**21}
+    chunk_size = base.Backend.chunk_size | {"cpu": 2**20}
 
     def device(self, weight: Variable) -> str:
         kind = weight.value.device.type
