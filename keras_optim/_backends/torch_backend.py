@@ -1,4 +1,7 @@
-"""torch: the step in place, eagerly, without waiting for the device."""
+"""torch: the step in place, eagerly, without waiting for the device.
+
+Python looks at a tensor's value only if it is on the CPU, where that is free.
+"""
 
 import functools
 from collections.abc import Callable
@@ -17,11 +20,6 @@ from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
-
-
-def reads_are_free(tensor: Tensor) -> bool:
-    """Whether Python can look at `tensor` without waiting for a device."""
-    return tensor.is_cpu
 
 
 class TorchStore(base.Store):
@@ -62,10 +60,10 @@ class TorchStore(base.Store):
         self.tensor_of(variable).index_copy_(0, rows.long(), values)
 
     def scalar(self, value: Tensor) -> Scalar:
-        return value.item() if reads_are_free(value) else value
+        return value.item() if value.is_cpu else value
 
     def is_known(self, flag: Tensor) -> bool:
-        return reads_are_free(flag)
+        return flag.is_cpu
 
     def settle(
         self, flags: dict[Any, Scalar], may_wait: bool
@@ -197,12 +195,12 @@ class TorchBackend(base.Backend):
         if isinstance(value, float | int):
             return float(value)
         tensor = ranks.whole(super().scalar(value, dtype))
-        return tensor.item() if reads_are_free(tensor) else tensor
+        return tensor.item() if tensor.is_cpu else tensor
 
     def setting(self, variable: Variable) -> Scalar:
         # Fused kernels take Python numbers. Read one once per assignment.
         tensor = variable.value
-        if reads_are_free(tensor):
+        if tensor.is_cpu:
             return tensor.item()
         version, number = getattr(tensor, "_known_value", (None, None))
         if version != tensor._version:

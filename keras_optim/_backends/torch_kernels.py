@@ -151,7 +151,7 @@ def adam(job: Any) -> Result:
     # The kernel pairs entries by address, so all must be laid out alike.
     weights = _contiguous(job.weights)
     state = {key: _contiguous(tensors) for key, tensors in job.state.items()}
-    if device.type == "cpu" and job.gate is None and (rate := float(rate)):
+    if weights[0].is_cpu and job.gate is None and (rate := float(rate)):
         decay = float(hyper.decay) / rate
     else:
         decay, rate = 0.0, torch.as_tensor(rate, dtype=torch.float32)

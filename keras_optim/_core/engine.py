@@ -63,6 +63,7 @@ class Engine:
                 entry.check_constraint()
             for source in optimizer._settings.sources().values():
                 source.materialize(optimizer, plan.dtype)
+                source.is_pinned_off |= source.argument.switch and source.is_off
             plan.allocate(optimizer)
             if self.pending:
                 self.pending.restore_state(plan, paired)

@@ -123,7 +123,7 @@ class Step:
         self.finish(store, inputs, self.begin(store, inputs))
 
     def begin(self, store: Store, inputs: Inputs) -> Decision:
-        """Decides what this call does, counts it, and accumulates."""
+        """Decides what this call does, and accumulates."""
         gradients = {
             i: sparse.merge_duplicates(g, self.plan.entries[i].shape[0])
             if isinstance(g, SparseRows)
@@ -140,9 +140,6 @@ class Step:
         hypers = self._tick(store, inputs.hypers)
         flags = self._decide(store, inputs, scaled, calls, number, hypers)
 
-        counted = cast(ops.convert_to_tensor(flags["apply"]), "int32")
-        store.add(self.skipped, 1 - counted)
-        store.add(self.calls, counted)
         if self.micro_batches:
             self._accumulate(store, flags["apply"], gradients, scale)
             mean = ops.convert_to_tensor(
@@ -161,7 +158,7 @@ class Step:
         decision: Decision,
         paths: FastPaths | None = None,
     ) -> None:
-        """Clips, updates and averages, if the call completes an update."""
+        """Clips, updates and averages if an update is due; counts the call."""
         flags, entries = decision.flags, self.plan.entries
         store.when(
             flags["update"],
@@ -183,6 +180,9 @@ class Step:
         for name, body in (("average", blend), ("overwrite", overwrite)):
             if name in flags:
                 store.when(flags[name], body, self.stepped)
+        counted = cast(ops.convert_to_tensor(flags["apply"]), "int32")
+        store.add(self.skipped, 1 - counted)
+        store.add(self.calls, counted)
 
     def rehearse(
         self, store: Store, inputs: Inputs, decision: Decision, paths: FastPaths

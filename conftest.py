@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras  # noqa: E402
+import pytest  # noqa: E402
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out tests of an interface that only another backend has."""
+
+    def applies(item):
+        marker = item.get_closest_marker("backend")
+        return marker is None or keras.backend.backend() in marker.args
+
+    config.hook.pytest_deselected(items=[x for x in items if not applies(x)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def fresh_keras():
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(params=[True, False], ids=["fast", "plain"])
+def fast_path(request):
+    return request.param

@@ -1,0 +1,74 @@
+"""One row per exported optimizer. The contract suite runs on all of them."""
+
+import dataclasses
+
+import keras
+
+import keras_optim
+from tests.references import rules
+
+
+@dataclasses.dataclass
+class Case:
+    """A reference, and the sets of options to try it with.
+
+    The first set serves the tests that take only one, so it turns most on.
+    """
+
+    reference: object
+    variants: list
+    rate: float = 0.05
+    shapes: tuple = ((12, 5), (4, 9), (4, 9), (7,), ())
+    tolerance: float = 1e-4
+    exact: dict = dataclasses.field(default_factory=dict)
+
+
+CASES = {
+    "SGD": Case(
+        rules.sgd, [{"momentum": 0.9, "nesterov": True}, {}, {"momentum": 0.5}]
+    ),
+    "Adagrad": Case(rules.adagrad, [{}, {"initial_accumulator_value": 0.0}]),
+    "Adadelta": Case(rules.adadelta, [{"epsilon": 1e-2}], rate=1.0),
+    "RMSprop": Case(rules.rmsprop, [{"momentum": 0.8, "centered": True}, {}]),
+    "Adam": Case(
+        rules.adam, [{"amsgrad": True, "beta_2": 0.5, "epsilon": 0.1}]
+    ),
+    "AdamW": Case(
+        rules.adam,
+        [{}, {"epsilon_mode": "paper", "epsilon": 0.1}, {"beta_1": 0.0}],
+    ),
+    "RowwiseAdagrad": Case(
+        rules.rowwise_adagrad, [{}, {"initial_accumulator_value": 2.0}]
+    ),
+    "Muon": Case(
+        rules.muon,
+        [
+            {},
+            {"nesterov": False, "scale": "original"},
+            {"normuon": True, "scale": "spectral"},
+        ],
+        exact={"ns_dtype": "float32"},
+    ),
+    # Only the eigenvectors of a factor of full rank are defined.
+    "SOAP": Case(
+        rules.soap,
+        [{"precondition_frequency": 2, "max_precondition_dim": 6}],
+        shapes=((5, 5), (4, 9), (12, 5), (7,)),
+        tolerance=1e-3,
+    ),
+}
+
+EXPORTED = [
+    name
+    for name in keras_optim.__all__
+    if isinstance(cls := getattr(keras_optim, name), type)
+    and issubclass(cls, keras.optimizers.Optimizer)
+]
+
+
+def make(name, variant=0, **options):
+    case = CASES[name]
+    defaults = {"learning_rate": case.rate, "weight_decay": 0.1}
+    return getattr(keras_optim, name)(
+        **defaults | case.exact | case.variants[variant] | options
+    )

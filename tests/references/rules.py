@@ -1,0 +1,142 @@
+"""The rules in NumPy float64, written from the papers' formulas.
+
+Each is `rule(gradient, state, rate, **options) -> step`, and changes `state`.
+"""
+
+import numpy as np
+
+CLASSIC = [(3.4445, -4.775, 2.0315)] * 5
+
+
+def average(state, key, value, beta):
+    state[key] = beta * state.get(key, 0.0) + (1 - beta) * value
+    return state[key]
+
+
+def sgd(g, state, rate, momentum=0.0, nesterov=False):
+    u = state["u"] = momentum * state.get("u", 0.0) + rate * g
+    return momentum * u + rate * g if nesterov else u
+
+
+def adagrad(g, state, rate, initial_accumulator_value=0.1, epsilon=1e-7):
+    state["h"] = state.get("h", initial_accumulator_value) + g**2
+    return rate * g / np.sqrt(state["h"] + epsilon)
+
+
+def adadelta(g, state, rate, rho=0.95, epsilon=1e-7):
+    a = average(state, "a", g**2, rho)
+    d = g * np.sqrt((state.get("b", 0.0) + epsilon) / (a + epsilon))
+    average(state, "b", d**2, rho)
+    return rate * d
+
+
+def rmsprop(
+    g, state, rate, rho=0.9, momentum=0.0, epsilon=1e-7, centered=False
+):
+    n = (
+        average(state, "n", g**2, rho)
+        - centered * average(state, "c", g, rho) ** 2
+    )
+    return sgd(g / np.sqrt(n + epsilon), state, rate, momentum)
+
+
+def adam(
+    g,
+    state,
+    rate,
+    beta_1=0.9,
+    beta_2=0.999,
+    epsilon=1e-7,
+    amsgrad=False,
+    epsilon_mode="hat",
+):
+    m, v = average(state, "m", g, beta_1), average(state, "v", g**2, beta_2)
+    if amsgrad:
+        v = state["top"] = np.maximum(state.get("top", 0.0), v)
+    c1, c2 = average(state, "c1", 1, beta_1), average(state, "c2", 1, beta_2)
+    if epsilon_mode == "hat":
+        epsilon /= np.sqrt(c2)
+    return rate * (m / c1) / (np.sqrt(v / c2) + epsilon)
+
+
+def rowwise_adagrad(
+    g, state, rate, epsilon=1e-8, initial_accumulator_value=0.0
+):
+    squares = np.mean(g**2, axis=tuple(range(1, g.ndim)), keepdims=True)
+    state["h"] = state.get("h", initial_accumulator_value) + squares
+    return rate * g / (np.sqrt(state["h"]) + epsilon)
+
+
+def orthogonalize(x, table=CLASSIC):
+    """The iteration's effect on the singular values, with no iteration."""
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    s = s / max(np.linalg.norm(s), 1e-300)
+    for a, b, c in table:
+        s = a * s + b * s**3 + c * s**5
+    return (u * s) @ vt
+
+
+def muon(
+    g,
+    state,
+    rate,
+    momentum=0.95,
+    nesterov=True,
+    scale="match_rms",
+    normuon=False,
+    table=CLASSIC,
+    **_,
+):
+    if g.ndim < 2:
+        return adam(g, state, rate)
+    m = average(state, "m", g, momentum)
+    o = orthogonalize(
+        momentum * m + (1 - momentum) * g if nesterov else m, table
+    )
+    if normuon:
+        even = o / (
+            np.sqrt(average(state, "v", np.mean(o**2, 0), 0.95)) + 1e-10
+        )
+        o = even * np.linalg.norm(o) / (np.linalg.norm(even) + 1e-10)
+    n, k = g.shape
+    square = {
+        "match_rms": 0.04 * max(n, k),
+        "original": max(1, k / n),
+        "spectral": k / n,
+    }
+    return rate * np.sqrt(square[scale]) * o
+
+
+def soap(
+    g,
+    state,
+    rate,
+    precondition_frequency=10,
+    max_precondition_dim=10000,
+    epsilon=1e-8,
+):
+    """Keeps the momentum unrotated, and takes eigenvectors in rising order."""
+    beta = 0.95
+    if g.ndim < 2:
+        return adam(g, state, rate, beta, beta, epsilon)
+    sides = [i for i in (0, 1) if g.shape[i] <= max_precondition_dim]
+    outer = [g @ g.T, g.T @ g]
+    if "q" not in state:
+        state["t"], state["q"] = 0, [np.eye(n) for n in g.shape]
+        for i in sides:
+            state["q"][i] = -np.linalg.eigh(average(state, i, outer[i], beta))[
+                1
+            ]
+        return None
+    t = state["t"] = state["t"] + 1
+    left, right = state["q"]
+    m = left.T @ average(state, "m", g, beta) @ right
+    v = average(state, "v", (left.T @ g @ right) ** 2, beta)
+    step = left @ (m / (np.sqrt(v) + epsilon)) @ right.T
+    for i in sides:
+        factor, q = average(state, i, outer[i], beta), state["q"][i]
+        if t % precondition_frequency == 0:
+            order = np.argsort(-np.diag(q.T @ factor @ q))
+            state["v"] = np.take(state["v"], order, axis=i)
+            state["q"][i] = np.linalg.qr(factor @ q[:, order])[0]
+    return rate * np.sqrt(1 - beta**t) / (1 - beta**t) * step
