@@ -148,6 +148,33 @@ def native_step(
     return _jax_step(function, (weights, rule.init(weights)), gradients)
 
 
+def add_in_place(x: Any, y: Any) -> Step:
+    """`x += y`, which nothing but memory bandwidth limits."""
+    if BACKEND == "jax":
+        return _jax_step(lambda a, b: a + b, x, y)
+    if BACKEND == "tensorflow":
+        variable = keras.Variable(x).value
+        return lambda: wait(variable.assign_add(y, read_value=False))
+    return lambda: wait(x.add_(y))
+
+
+def peer_gradients(rows: Any, count: int) -> tuple[Any, Any]:
+    """`SparseRows` in the best form that Keras takes, and that torch does."""
+    shape = (count, rows.values.shape[1])
+    if BACKEND == "jax":
+        return keras.ops.zeros(shape).at[rows.indices].add(rows.values), None
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.IndexedSlices(
+            rows.values, rows.indices, tf.constant(shape)
+        ), None
+    import torch
+
+    gradient = torch.sparse_coo_tensor(rows.indices[None], rows.values, shape)
+    return gradient.to_dense(), gradient
+
+
 def temporary_bytes(step: Step) -> int:
     """How far one warm step lifts memory above its level at rest."""
     step()

@@ -149,7 +149,9 @@ def test_sparse_gradient_with_duplicates_equals_the_dense_one(name):
         normal([(5, 5)], 0),
         {"clipnorm": 1.0, "loss_scale_factor": 4},
     )
-    sparse, dense = (Run(make(name, **options), weights) for _ in "ab")
+    sparse, dense = (
+        Run(make(name, fast_path=x, **options), weights) for x in (True, False)
+    )
     for t, indices in enumerate(
         [[3, 0, 3, 1, 2, 4, 3], [4, 4, 1], [], [0, 0, 2]]
     ):

@@ -12,6 +12,7 @@ from keras_optim import Adagrad
 from keras_optim import AdamW
 from keras_optim import Muon
 from keras_optim import sfp
+from tests.cases import CASES
 from tests.cases import EXPORTED
 from tests.cases import make
 from tests.helpers import Run
@@ -22,6 +23,7 @@ from tests.helpers import gradient_series
 from tests.helpers import normal
 from tests.helpers import saved_state
 from tests.helpers import vectors
+from tests.references.step import train
 
 GEMMA = vectors("sfp_gemma")
 CODES = np.array([c for c in range(256) if c != 0x80], "uint8")
@@ -119,11 +121,14 @@ def test_bytes_of_state_per_weight(cls, limit):
 def test_low_bit_state_follows_float32(name, state_dtype, tolerance):
     shapes = [(32, 32), (1024,)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 5)
-    low, full = (
-        Run(make(name, state_dtype=x), weights).steps(series).updates
-        for x in (state_dtype, None)
+    low = (
+        Run(make(name, state_dtype=state_dtype), weights).steps(series).updates
     )
-    assert_close(low, full, tolerance)
+    case = CASES[name]
+    truth = train(
+        case.reference, weights, series, case.rate, 0.1, **case.variants[0]
+    )
+    assert_close(low, truth, tolerance)
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e6])

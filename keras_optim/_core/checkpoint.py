@@ -46,7 +46,7 @@ def save(optimizer: Any, store: Any) -> None:
         "assigned": {
             name: source.current()
             for name, source in sources.items()
-            if source.variable is not None and not source.is_function
+            if not source.is_function
             if source.is_reassigned
             or source.is_adopted
             or name == "learning_rate"
@@ -130,6 +130,7 @@ class Checkpoint:
             )
             if name in self.assigned and keeps_shape and not source.is_function:
                 setattr(optimizer, name, value)
+                optimizer._settings.values[name].is_reassigned = True
             else:
                 # `LossScaleOptimizer` has just loaded it by position.
                 source.restore_variable()

@@ -186,4 +186,5 @@ class _Fill(keras.initializers.Initializer):
             return keras.ops.tile(
                 keras.ops.eye(shape[-1], dtype=dtype), (*shape[:-2], 1, 1)
             )
-        return keras.ops.full(shape, self.value, dtype)
+        # On TensorFlow, `ops.full` takes its value through float32.
+        return keras.ops.zeros(shape, dtype) + self.value

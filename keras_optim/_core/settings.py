@@ -214,11 +214,10 @@ class Source:
             optimizer._own(self.variable)
         elif self.variable is None and not self.is_function:
             self.variable = optimizer.add_variable(
-                (),
-                keras.initializers.Constant(self._stored(self.given)),
-                dtype=dtype,
-                name=self.argument.name,
+                (), dtype=dtype, name=self.argument.name
             )
+            with BACKEND.eagerly():
+                self._write(self.given)
 
     def current(self) -> Any:
         """What was given, unless the variable has been changed since."""

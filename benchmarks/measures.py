@@ -1,0 +1,202 @@
+"""The measurements behind `benchmarks.speed`, on the active backend."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+import keras_optim
+from benchmarks import harness
+from benchmarks import steppers
+from benchmarks import tasks
+from benchmarks.steppers import BACKEND
+from benchmarks.steppers import Step
+from benchmarks.steppers import shapes
+from benchmarks.steppers import tensors
+from keras_optim._backends import BACKEND as ENGINE
+
+STATE_DTYPES = ("float32", "bfloat16", "sfp8")
+
+
+def on(workload: str, optimizer: Any, **options: Any) -> Step:
+    weights, gradients = (tensors(shapes(workload), seed) for seed in (0, 1))
+    return steppers.keras_step(optimizer, weights, gradients, **options)
+
+
+def cells(pairs: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+    # The first compilation of a process pays for starting the compiler.
+    steppers.keras_step(
+        keras_optim.Muon(), *(tensors([(8, 8)], s) for s in (0, 1))
+    )()
+    return [_cell(name, workload) for name, workload in pairs]
+
+
+def _cell(name: str, workload: str) -> dict[str, Any]:
+    steps = {
+        "ours": on(workload, getattr(keras_optim, name)()),
+        "Keras": on(workload, getattr(keras.optimizers, name)()),
+    }
+    weights, gradients = (tensors(shapes(workload), seed) for seed in (0, 1))
+    if own := steppers.native_step(name, weights, gradients):
+        steps["own"] = own
+    if name == "Muon":
+        steps["float32"] = on(workload, keras_optim.Muon(ns_dtype="float32"))
+    first = {key: harness.seconds(step) for key, step in steps.items()}
+    steps["limit"], work = (_products if name == "Muon" else _traffic)(workload)
+    times = harness.interleave(
+        steps, rounds=7 if name == "Muon" else 15, calls=2
+    )
+    share = work * times["limit"] / times["ours"]
+    return {
+        "ms": times,
+        "first": first,
+        "share": share,
+        "device": steppers.device_name(),
+    }
+
+
+def _products(workload: str) -> tuple[Step, float]:
+    """Large products in Muon's type, and a step's FLOPs in units of theirs."""
+    (x,) = tensors([(4, 512, 512)], 0)
+    x, dtype = x / 10, ENGINE.product_dtype(keras.Variable(0.0))
+    probe = keras_optim.Muon()
+    probe.build([keras.Variable(np.eye(2, dtype="float32"))])
+    iterate = probe._engine.paths.functions["orthogonalize"]
+    rows = ((1.5, -0.5, 0.01),) * 2
+
+    def flops(n: int, m: int) -> int:
+        return min(20 * m + 10 * n, 12 * m + 22 * n) * n * n
+
+    total = sum(flops(*sorted(shape)) for shape in shapes(workload))
+    return lambda: steppers.wait(iterate(x, rows, dtype)), total / (
+        4 * 12 * 512**3
+    )
+
+
+def _traffic(workload: str) -> tuple[Step, float]:
+    """Three passes over 256 MiB, and a step's eight in units of those."""
+    size = 2**26
+    (x,) = tensors([(size,)], 0)
+    total = sum(map(math.prod, shapes(workload)))
+    return steppers.add_in_place(x, ops.ones_like(x)), 8 * total / (3 * size)
+
+
+def fits() -> dict[str, dict[str, float]]:
+    """Whole `fit` steps of the demo's model, and TensorFlow without XLA."""
+    task, count, results = tasks.transformer(), 20, {}
+    data = task.examples(count * task.batch_size, 0)
+    for name in ("Muon", "AdamW"):
+        makers = {
+            "ours": getattr(keras_optim, name),
+            "Keras": getattr(keras.optimizers, name),
+        }
+        steps = {
+            key: functools.partial(
+                tasks.compiled_model(task, make, 1e-3, 1000, 0).fit,
+                *data,
+                task.batch_size,
+                verbose=0,
+            )
+            for key, make in makers.items()
+        }
+        times = harness.interleave(steps, rounds=4, calls=1)
+        results[f"`fit`, {name}"] = {key: x / count for key, x in times.items()}
+        if BACKEND == "tensorflow":
+            workload = "wide" if name == "Muon" else "large"
+            steps = {
+                key: on(workload, make(), xla=False)
+                for key, make in makers.items()
+            }
+            results[f"{name}, {workload}, no XLA"] = harness.interleave(
+                steps, 4, 2
+            )
+    return results
+
+
+def tenfold(name: str) -> list[float]:
+    """How step time and first call grow with ten times the blocks."""
+    steps = {
+        x: on(x, getattr(keras_optim, name)()) for x in ("deep", "deep x10")
+    }
+    first = [harness.seconds(step) for step in steps.values()]
+    times = harness.interleave(steps, rounds=4, calls=2)
+    return [times["deep x10"] / times["deep"], first[1] / first[0]]
+
+
+def storage_times() -> dict[str, float]:
+    times = {}
+    for name, workload in (("Muon", "wide"), ("AdamW", "large")):
+        make = getattr(keras_optim, name)
+        steps = {
+            f"{name}, {x}": on(workload, make(state_dtype=x))
+            for x in STATE_DTYPES
+        }
+        times |= harness.interleave(steps, rounds=7, calls=2)
+    return times
+
+
+def memory() -> dict[str, list[int]]:
+    """Bytes of state and of scratch memory, and the count of weights."""
+    count, results = sum(map(math.prod, shapes("large"))), {}
+    for name in ("Muon", "AdamW"):
+        for dtype in STATE_DTYPES:
+            optimizer = getattr(keras_optim, name)(state_dtype=dtype)
+            scratch = steppers.temporary_bytes(on("large", optimizer))
+            state = sum(
+                math.prod(v.shape) * np.dtype(v.dtype).itemsize
+                for v in optimizer.variables
+            )
+            results[f"{name}, {dtype}"] = [state, scratch, count]
+    return results
+
+
+def micro_batches() -> dict[str, float]:
+    never_updates = keras_optim.Muon(gradient_accumulation_steps=10**6)
+    return harness.interleave(
+        {
+            "micro": on("wide", never_updates),
+            "update": on("wide", keras_optim.Muon()),
+        },
+        5,
+        2,
+    )
+
+
+def tables() -> tuple[dict[str, float], int]:
+    """4,096 ids a step into rows of 32."""
+
+    def inputs(rows: int) -> tuple[list[Any], keras_optim.SparseRows]:
+        indices = np.random.default_rng(0).integers(
+            rows, size=4096, dtype="int32"
+        )
+        gradient = keras_optim.SparseRows(
+            ops.convert_to_tensor(indices), *tensors([(4096, 32)], 1)
+        )
+        return [ops.ones((rows, 32))], gradient
+
+    steps = {}
+    for key, rows in (("small", 50_000), ("ours", 5_000_000)):
+        table, gradient = inputs(rows)
+        steps[key] = steppers.keras_step(
+            keras_optim.RowwiseAdagrad(), table, [gradient]
+        )
+    scratch = steppers.temporary_bytes(steps["ours"])
+    table, gradient = inputs(5_000_000)
+    for_keras, for_torch = steppers.peer_gradients(gradient, 5_000_000)
+    peers = {
+        "Keras": steppers.keras_step(
+            keras.optimizers.Adagrad(), table, [for_keras]
+        )
+    }
+    if for_torch is not None:
+        steps["own"] = steppers.native_step(
+            "Adagrad", inputs(5_000_000)[0], [for_torch]
+        )
+    # A dense step would empty the caches between the turns of the others.
+    return harness.interleave(steps, 9, 5) | harness.interleave(
+        peers, 2, 1
+    ), scratch

@@ -1,0 +1,215 @@
+"""Step time beside the peers: `python -m benchmarks.speed [section ...]`.
+
+Each figure comes from one process in which the contenders take turns. A ratio
+is the peer's time over ours, so above 1 we are faster.
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks import harness
+from benchmarks.harness import table
+
+CELLS = [
+    ("Muon", "wide"),
+    ("Muon", "deep"),
+    ("AdamW", "large"),
+    ("AdamW", "deep"),
+]
+MB = 2**20
+
+
+def measure(backend: str, name: str, *args: Any, **environment: str) -> Any:
+    print(f"  {backend}: {name}{args}", flush=True)
+    return harness.in_process(
+        backend, f"benchmarks.measures:{name}", *args, **environment
+    )
+
+
+def ratio(
+    times: dict[str, float], peer: str, ours: str = "ours"
+) -> float | None:
+    return (
+        times[peer] / times[ours] if peer in times and ours in times else None
+    )
+
+
+def steps(backends: list[str]) -> str:
+    rows, first_calls = [], []
+    for backend in backends:
+        for (name, workload), cell in zip(
+            CELLS, measure(backend, "cells", CELLS)
+        ):
+            times, label = cell["ms"], [backend, f"{name}, {workload}"]
+            ratios = [
+                ratio(times, "Keras"),
+                ratio(times, "own"),
+                ratio(times, "Keras", "float32"),
+            ]
+            rows.append(
+                [
+                    *label,
+                    cell["device"],
+                    times["ours"],
+                    *ratios,
+                    f"{cell['share']:.0%}",
+                ]
+            )
+            if workload == "deep":
+                first_calls.append(
+                    [*label, *map(cell["first"].get, ("ours", "Keras", "own"))]
+                )
+    header = [
+        "Backend",
+        "Workload",
+        "Device",
+        "ms",
+        "vs Keras",
+        "vs own",
+        "float32 vs Keras",
+        "Share of limit",
+    ]
+    return "\n\n".join(
+        [
+            table(header, rows),
+            table(
+                ["Backend", "First call (s)", "Ours", "Keras", "Own"],
+                first_calls,
+            ),
+        ]
+    )
+
+
+def fit(backends: list[str]) -> str:
+    rows = []
+    for backend in backends:
+        for label, times in measure(backend, "fits").items():
+            rows.append(
+                [
+                    backend,
+                    label,
+                    times["ours"],
+                    times["Keras"],
+                    ratio(times, "Keras"),
+                ]
+            )
+    return table(
+        ["Backend", "Step", "Ours (ms)", "Keras (ms)", "vs Keras"], rows
+    )
+
+
+def scaling(backends: list[str]) -> str:
+    rows = [
+        [backend, name, *measure(backend, "tenfold", name)]
+        for backend in backends
+        for name in ("Muon", "AdamW")
+    ]
+    return table(
+        ["Backend", "deep x10 over deep", "Step time", "First call"], rows
+    )
+
+
+def memory(backends: list[str]) -> str:
+    # glibc then hands freed blocks back at once, so the peak is a step's own.
+    prompt_free = {
+        "MALLOC_MMAP_THRESHOLD_": "65536",
+        "MALLOC_TRIM_THRESHOLD_": "0",
+    }
+    rows = []
+    for backend in backends:
+        times = measure(backend, "storage_times")
+        for label, sizes in measure(backend, "memory", **prompt_free).items():
+            state, scratch, count = sizes
+            rows.append(
+                [
+                    backend,
+                    label,
+                    state / count,
+                    scratch / MB,
+                    (state + scratch) / MB,
+                    times.get(label),
+                ]
+            )
+    header = [
+        "Backend",
+        "On large",
+        "State, bytes a weight",
+        "Scratch, MiB",
+        "Peak, MiB",
+        "ms (Muon: on wide)",
+    ]
+    return table(header, rows)
+
+
+def accumulation(backends: list[str]) -> str:
+    rows = []
+    for backend in backends:
+        times = measure(backend, "micro_batches")
+        rows.append(
+            [
+                backend,
+                times["micro"],
+                times["update"],
+                ratio(times, "micro", "update"),
+            ]
+        )
+    return table(
+        ["Backend", "Micro-batch (ms)", "Muon update (ms)", "Share"], rows
+    )
+
+
+def sparse(backends: list[str]) -> str:
+    rows = []
+    for backend in backends:
+        times, scratch = measure(backend, "tables")
+        growth = ratio(times, "ours", "small")
+        peers = [times.get("Keras"), times.get("own")]
+        rows.append(
+            [
+                backend,
+                times["small"],
+                times["ours"],
+                growth,
+                scratch / MB,
+                *peers,
+            ]
+        )
+    header = [
+        "Backend",
+        "50,000 rows (ms)",
+        "5,000,000 rows (ms)",
+        "Ratio",
+        "Scratch, MiB",
+        "Keras Adagrad (ms)",
+        "torch Adagrad (ms)",
+    ]
+    return table(header, rows)
+
+
+SECTIONS: dict[str, Callable[[list[str]], str]] = {
+    section.__name__: section
+    for section in (steps, accumulation, sparse, memory, fit, scaling)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        choices=harness.BACKENDS,
+        default=harness.installed_backends(),
+    )
+    args = parser.parse_args()
+    if unknown := set(args.sections) - SECTIONS.keys():
+        parser.error(f"unknown sections: {sorted(unknown)}")
+    print(harness.machine())
+    for name in args.sections or SECTIONS:
+        print(f"\n## {name}\n", flush=True)
+        print(f"\n{SECTIONS[name](args.backends)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

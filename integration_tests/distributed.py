@@ -1,0 +1,261 @@
+"""The program that `test_distribution.py` starts on each process.
+
+Its arguments are a JSON object. For each distribution it trains the scenarios
+below and saves what the test compares.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import sys
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_optim import Group
+from keras_optim import Muon
+from tests.helpers import BACKEND
+from tests.helpers import array
+
+BATCH, STEPS = 8, 6
+SCENARIOS = {
+    "everything": {
+        "global_clipnorm": 0.1,
+        "gradient_accumulation_steps": 2,
+        "use_ema": True,
+        "ema_momentum": 0.5,
+        "groups": [Group("table", rule="rowwise_adagrad")],
+    },
+    "sfp8": {
+        "state_dtype": "sfp8",
+        "groups": [Group("table", rule="rowwise_adagrad")],
+    },
+}
+
+
+def build(scenario):
+    """Stacks of 5 matrices, which no device count divides, and of 1."""
+    inputs = keras.Input((), dtype="int32")
+    h = layers.Embedding(24, 32, name="table")(inputs)
+    for i, width in enumerate([32] * 5 + [64]):
+        h = layers.Dense(width, "tanh", name=f"hidden_{i}")(h)
+    model = keras.Model(inputs, layers.Dense(4, name="head")(h))
+    random = np.random.default_rng(0)
+    model.set_weights(
+        [
+            random.normal(0, 0.2, w.shape).astype("float32")
+            for w in model.weights
+        ]
+    )
+    optimizer = Muon(
+        0.01, epsilon=1e-3, ns_dtype="float32", **SCENARIOS[scenario]
+    )
+    model.compile(optimizer, "mse")
+    return model
+
+
+def batches():
+    """The third has a NaN in its last example, so on one replica only."""
+    random = np.random.default_rng(1)
+    for step in range(STEPS + 1):
+        y = random.normal(size=(BATCH, 4)).astype("float32")
+        y[-1, 0] += np.nan if step == 2 else 0
+        yield random.integers(24, size=BATCH).astype("int32"), y
+
+
+class OneDevice:
+    rank, size = 0, 1
+
+    def scope(self):
+        return contextlib.nullcontext()
+
+    def train(self, model, data):
+        for x, y in data:
+            model.train_on_batch(
+                *(np.split(a, self.size)[self.rank] for a in (x, y))
+            )
+
+    def copies(self, variable):
+        """The value that each local replica holds."""
+        return [array(variable)]
+
+
+class KerasDistribution(OneDevice):
+    def __init__(self, kind, rank, ports):
+        if ports:
+            keras.distribution.initialize(
+                f"127.0.0.1:{ports[0]}", len(ports), rank
+            )
+        devices = keras.distribution.list_devices()
+        if kind == "data":
+            self.distribution = keras.distribution.DataParallel(devices=devices)
+            self.rank, self.size = rank, len(ports) or 1
+            return
+        mesh = keras.distribution.DeviceMesh(
+            (len(devices) // 2, 2), ["batch", "model"], devices
+        )
+        layouts = keras.distribution.LayoutMap(mesh)
+        layouts["hidden_[0-2].*kernel"] = (None, "model")
+        layouts["hidden_[3-5].*kernel"] = ("model", None)
+        self.distribution = keras.distribution.ModelParallel(
+            layout_map=layouts, batch_dim_name="batch"
+        )
+
+    def scope(self):
+        return self.distribution.scope()
+
+    def copies(self, variable):
+        if BACKEND == "jax" and variable.value.is_fully_replicated:
+            return [np.array(s.data) for s in variable.value.addressable_shards]
+        return super().copies(variable)
+
+
+class Strategy(OneDevice):
+    def __init__(self, rank, ports):
+        import tensorflow as tf
+
+        if ports:
+            cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+            os.environ["TF_CONFIG"] = json.dumps(
+                {"cluster": cluster, "task": {"type": "worker", "index": rank}}
+            )
+            self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        else:
+            self.strategy = tf.distribute.MirroredStrategy(
+                tf.config.list_logical_devices()
+            )
+        self.scope = self.strategy.scope
+        self.uses_fit = not ports
+
+    def train(self, model, data):
+        import tensorflow as tf
+
+        x, y = map(np.stack, zip(*data))
+        if self.uses_fit:
+            # `fit` would end by putting the averages into the model.
+            model.optimizer.__dict__["finalize_variable_values"] = lambda _: (
+                None
+            )
+            model.fit(
+                x.ravel(), y.reshape(-1, 4), BATCH, shuffle=False, verbose=0
+            )
+            return
+
+        def step(x, y):
+            context = tf.distribute.get_replica_context()
+            shares = [
+                tf.reshape(a, [context.num_replicas_in_sync, -1, *a.shape[1:]])
+                for a in (x, y)
+            ]
+            x, y = (a[context.replica_id_in_sync_group] for a in shares)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((model(x) - y) ** 2) / (BATCH * 4)
+            model.optimizer.apply(
+                tape.gradient(loss, model.weights), model.weights
+            )
+
+        run = tf.function(lambda *batch: self.strategy.run(step, batch))
+        for batch in zip(x, y):
+            run(*batch)
+
+    def copies(self, variable):
+        return [
+            v.numpy()
+            for v in self.strategy.experimental_local_results(variable.value)
+        ]
+
+
+def run_scenario(devices, scenario, load=None, save=None):
+    """Returns the updates, and the bytes of each replica's variables."""
+    data = list(batches())
+    with devices.scope():
+        model = build(scenario)
+        start = [devices.copies(w)[0] for w in model.weights]
+        if load:
+            model.load_weights(load)
+        else:
+            devices.train(model, data[:4])
+            model.save_weights(save)
+        devices.train(model, data[4:])
+        everything = model.weights + model.optimizer.variables
+        replicas = zip(
+            *(
+                c if len(c := devices.copies(v)) > 1 else c * 4
+                for v in everything
+            )
+        )
+        hashes = [
+            hashlib.sha256(b"".join(x.tobytes() for x in r)).hexdigest()
+            for r in replicas
+        ]
+        type(model.optimizer).finalize_variable_values(
+            model.optimizer, model.weights
+        )
+        return {
+            "updates": [
+                (devices.copies(w)[0] - w0).tolist()
+                for w, w0 in zip(model.weights, start)
+            ],
+            "hashes": hashes,
+            "skipped": int(devices.copies(model.optimizer.skipped_steps)[0]),
+            "fast_path": model.optimizer._engine.describe(),
+            "misplaced": misplaced_state(model.optimizer),
+        }
+
+
+def misplaced_state(optimizer):
+    """State that has its weight's shape, but not its layout."""
+
+    def layout(variable):
+        value = variable.value
+        return str(
+            getattr(
+                getattr(value, "sharding", None),
+                "spec",
+                getattr(value, "placements", ""),
+            )
+        )
+
+    return [
+        v.path
+        for entry in optimizer._engine.plan.entries
+        for v in entry.state.values()
+        if v.shape == entry.weight.shape and layout(v) != layout(entry.weight)
+    ]
+
+
+def start(kind, rank, ports, local_devices):
+    if BACKEND != "tensorflow":
+        return KerasDistribution(kind, rank, ports)
+    import tensorflow as tf
+
+    if not ports:
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * local_devices
+        )
+    return Strategy(rank, ports)
+
+
+def main(folder, kind, rank, ports, local_devices):
+    folder, devices = (
+        pathlib.Path(folder),
+        start(kind, rank, ports, local_devices),
+    )
+    results = {
+        name: run_scenario(
+            devices, name, save=folder / f"{name}_{rank}.weights.h5"
+        )
+        for name in SCENARIOS
+    }
+    results["resumed"] = run_scenario(
+        devices, "everything", load=folder / "one.weights.h5"
+    )
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

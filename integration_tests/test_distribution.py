@@ -1,0 +1,108 @@
+"""Several devices give the result of one."""
+
+import json
+
+import pytest
+
+from integration_tests import distributed
+from integration_tests import processes
+from tests.helpers import BACKEND
+from tests.helpers import assert_close
+
+# Rounding noise can tip an entry of 8-bit state into the next code.
+TOLERANCES = {"everything": 1e-3, "sfp8": 1e-2}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def environment(local_devices):
+    return LOOPBACK | {"JAX_NUM_CPU_DEVICES": str(local_devices)}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_device")
+    with pytest.warns(UserWarning, match="skipped 1 step"):
+        results = {
+            name: distributed.run_scenario(
+                distributed.OneDevice(),
+                name,
+                save=folder / f"{name}.weights.h5",
+            )
+            for name in distributed.SCENARIOS
+        }
+    return results, folder / "everything.weights.h5"
+
+
+def on(*backends):
+    return pytest.mark.backend(*backends)
+
+
+@pytest.mark.parametrize(
+    ("kind", "process_count", "local_devices"),
+    [
+        pytest.param("data", 1, 4, marks=on("jax", "tensorflow")),
+        pytest.param("model", 1, 4, marks=on("jax")),
+        ("data", 2, 1),
+        pytest.param("model", 2, 1, marks=on("torch")),
+        pytest.param("data", 4, 1, marks=on("torch")),
+    ],
+)
+def test_equals_one_device(
+    kind, process_count, local_devices, one_device, tmp_path
+):
+    truth, checkpoint = one_device
+    (tmp_path / "one.weights.h5").write_bytes(checkpoint.read_bytes())
+    ports = processes.free_ports(process_count) if process_count > 1 else []
+    shared = {
+        "folder": str(tmp_path),
+        "kind": kind,
+        "ports": ports,
+        "local_devices": local_devices,
+    }
+    processes.run_together(
+        [
+            (
+                [
+                    "-m",
+                    distributed.__name__,
+                    json.dumps(shared | {"rank": rank}),
+                ],
+                environment(local_devices),
+            )
+            for rank in range(process_count)
+        ]
+    )
+    ranks = [
+        json.loads((tmp_path / f"{r}.json").read_text())
+        for r in range(process_count)
+    ]
+    for name, result in ranks[0].items():
+        scenario = "everything" if name == "resumed" else name
+        assert_close(
+            result["updates"], truth[scenario]["updates"], TOLERANCES[scenario]
+        )
+        assert len({h for rank in ranks for h in rank[name]["hashes"]}) == 1
+        assert (result["skipped"], result["misplaced"]) == (1, [])
+        assert (
+            f"between {process_count * local_devices} devices"
+            in result["fast_path"]
+        )
+
+    saved = tmp_path / "everything_0.weights.h5"
+    resumed = distributed.run_scenario(
+        distributed.OneDevice(), "everything", saved
+    )
+    assert_close(resumed["updates"], truth["everything"]["updates"], 1e-3)
+
+
+def test_four_devices_share_the_work_and_skip_together():
+    ports = processes.free_ports(4) if BACKEND == "torch" else []
+    processes.run_together(
+        [
+            (
+                ["-m", "integration_tests.shared_work", rank, *ports],
+                environment(4),
+            )
+            for rank in range(len(ports) or 1)
+        ]
+    )

@@ -1,0 +1,228 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from integration_tests import processes
+from integration_tests.models import LOSS
+from integration_tests.models import fit
+from integration_tests.models import mlp
+from keras_optim import SGD
+from keras_optim import AdamW
+from keras_optim import Group
+from keras_optim import Muon
+from tests.helpers import BACKEND
+from tests.helpers import array
+from tests.helpers import assert_close
+from tests.helpers import assert_same
+from tests.helpers import saved_state
+
+RESUME = """
+import sys, keras, numpy as np, keras_optim
+model = keras.saving.load_model(sys.argv[1] + "/model.keras")
+data = np.load(sys.argv[1] + "/data.npz")
+model.fit(data["x"], data["y"], 8, shuffle=False, verbose=0)
+np.savez(sys.argv[2], *model.get_weights())
+"""
+
+
+@keras.saving.register_keras_serializable("tests")
+class Tower(keras.Model):
+    """Its layers get other automatic names each time that it is created."""
+
+    def __init__(self, width=32, **kwargs):
+        super().__init__(**kwargs)
+        self.width = width
+        self.stack = [layers.Dense(n) for n in (width, width, width, 3)]
+
+    def call(self, x):
+        for layer in self.stack:
+            x = layer(x)
+        return x
+
+    def get_config(self):
+        return {"width": self.width}
+
+
+def tower(optimizer, width=32):
+    model, (_, x, y) = Tower(width), mlp()
+    model(x)
+    model.compile(optimizer(model), LOSS)
+    return model, x, y
+
+
+def slots(model, index):
+    state = saved_state(model.optimizer)
+    return [state[key] for key in sorted(state) if key.startswith(f"{index}.")]
+
+
+def assert_continue_alike(first, second, x, y):
+    for model in (first, second):
+        fit(model, x, y)
+    assert_same(first.get_weights(), second.get_weights())
+
+
+def test_resume_in_a_new_process_and_on_another_backend(tmp_path):
+    model, x, y = mlp()
+    rate = keras.optimizers.schedules.CosineDecay(0.02, 20)
+    model.compile(
+        Muon(rate, gradient_accumulation_steps=2, ns_dtype="float32"), LOSS
+    )
+    fit(model, x, y)
+    model.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    start = model.get_weights()
+    fit(model, x, y)
+    other = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}[
+        BACKEND
+    ]
+    processes.run_together(
+        [
+            (["-c", RESUME, tmp_path, tmp_path / name], {"KERAS_BACKEND": name})
+            for name in (BACKEND, other)
+        ]
+    )
+    same, moved = (
+        list(np.load(tmp_path / f"{name}.npz").values())
+        for name in (BACKEND, other)
+    )
+    assert_same(same, model.get_weights())
+    assert_close(
+        *([w - w0 for w, w0 in zip(ws, start)] for ws in (moved, same)), 1e-3
+    )
+
+
+def test_saved_routing_wins_where_names_shift(tmp_path):
+    model, x, y = tower(
+        lambda m: Muon(
+            exclude_layers=m.stack[1].name,
+            groups=[Group(m.stack[2], learning_rate_scale=0.5)],
+        )
+    )
+    fit(model, x, y)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.stack[1].name != model.stack[1].name
+    routes = [
+        (r.rule, r.learning_rate_scale) for r in loaded.optimizer.routing[::2]
+    ]
+    assert routes == [("muon", 1), ("adamw", 1), ("muon", 0.5), ("adamw", 1)]
+    assert_continue_alike(model, loaded, x, y)
+
+
+def test_the_same_config_routes_other_weights_afresh():
+    model, optimizer = mlp()[0], Muon()
+    optimizer.build(model.trainable_variables[:4])
+    copy = Muon.from_config(optimizer.get_config())
+    copy.build(model.trainable_variables)
+    assert (optimizer.routing[2].rule, copy.routing[2].rule) == (
+        "adamw",
+        "muon",
+    )
+
+
+def test_weights_frozen_since_compile_load_with_the_others_state(tmp_path):
+    model, x, y = tower(lambda _: Muon())
+    fit(model, x, y)
+    model.stack[1].trainable = False
+    model.save_weights(tmp_path / "m.weights.h5")
+    other, _, _ = tower(lambda _: Muon())
+    other.stack[1].trainable = False
+    other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "m.weights.h5")
+    for ours, theirs in enumerate([0, 1, 4, 5, 6, 7]):
+        assert_same(slots(other, ours), slots(model, theirs))
+
+    model, x, y = mlp()
+    model.compile(Muon(), LOSS)
+    fit(model, x, y)
+    model.layers[1].trainable = False
+    model.save(tmp_path / "m.keras")
+    assert_same(
+        slots(keras.saving.load_model(tmp_path / "m.keras"), 0), slots(model, 2)
+    )
+
+
+def test_an_unbuilt_optimizer_keeps_what_it_loaded(tmp_path):
+    model, x, y = tower(lambda _: Muon(state_dtype="sfp8"))
+    model.optimizer.learning_rate = 0.02
+    fit(model, x, y)
+    model.optimizer.momentum = 0.5
+    other = model
+    for name in ("from_built", "from_unbuilt"):
+        other.save_weights(tmp_path / f"{name}.weights.h5")
+        other, _, _ = tower(lambda _: Muon(state_dtype="sfp8"))
+        other.load_weights(tmp_path / f"{name}.weights.h5")
+    assert not other.optimizer.built
+    assert_continue_alike(model, other, x, y)
+
+
+def test_absent_state_starts_fresh_and_other_storage_is_converted(tmp_path):
+    model, x, y = tower(lambda _: AdamW())
+    fit(model, x, y)
+    model.save_weights(tmp_path / "m.weights.h5")
+    other, _, _ = tower(
+        lambda _: AdamW(weight_decay=0.5, use_ema=True, state_dtype="sfp8")
+    )
+    other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "m.weights.h5")
+    assert other.optimizer.weight_decay == 0.5
+    with other.optimizer.averaged_weights():
+        assert_same(other.get_weights(), model.get_weights())
+    truth = slots(model, 2)
+    model.optimizer.load_own_variables(saved_state(other.optimizer))
+    assert_close(slots(model, 2), truth, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "width", "message"),
+    [
+        (AdamW, 32, "rule is 'muon' in the file and 'adamw' here"),
+        (Muon, 16, r"shape is \(32, 32\) in the file"),
+    ],
+)
+def test_a_conflict_says_what_differs_and_loads_nothing(make, width, message):
+    model, x, y = tower(lambda _: Muon(fast_path=False))
+    fit(model, x, y)
+    other, _, _ = tower(lambda _: make(), width)
+    other.optimizer.build(other.trainable_variables)
+    before = list(map(array, other.optimizer.variables))
+    with pytest.raises(ValueError, match=f"{message}.*compile=False"):
+        other.optimizer.load_own_variables(saved_state(model.optimizer))
+    assert_same(other.optimizer.variables, before)
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(ValueError, match="newer keras_optim"):
+        SGD.from_config(SGD().get_config() | {"format_version": 2})
+
+
+def test_saving_through_the_loss_scale_optimizer(tmp_path):
+    model, x, y = mlp()
+    model.compile(keras.optimizers.LossScaleOptimizer(Muon(0.01)), LOSS)
+    fit(model, x, y)
+    model.save(tmp_path / "model.keras")
+    assert_continue_alike(
+        model, keras.saving.load_model(tmp_path / "model.keras"), x, y
+    )
+
+
+def test_backup_and_restore(tmp_path):
+    class Crash(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                raise KeyError
+
+    def run(*callbacks):
+        model, x, y = mlp()
+        model.compile(
+            Muon(0.01, use_ema=True, gradient_accumulation_steps=2), LOSS
+        )
+        history = fit(model, x, y, epochs=2, callbacks=list(callbacks))
+        return len(history["loss"]), model.get_weights()
+
+    with pytest.raises(KeyError):
+        run(keras.callbacks.BackupAndRestore(tmp_path), Crash())
+    epochs, resumed = run(keras.callbacks.BackupAndRestore(tmp_path))
+    assert epochs == 1
+    assert_same(resumed, run()[1])
