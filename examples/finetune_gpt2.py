@@ -106,9 +106,8 @@ def main() -> None:
     round_trip("finetuned", "sfp8")
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(
-        f"Peak memory: {peak / 2 ** (30 if sys.platform == 'darwin' else 20):.1f} GiB"
-    )
+    unit = 2**30 if sys.platform == "darwin" else 2**20
+    print(f"Peak memory: {peak / unit:.1f} GiB")
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def main() -> None:
         model(ids[:1])
         optimizer = Muon(
             3e-3,
-            model=model,  # Without it, the last Dense would be taken for a head.
+            model=model,  # Or the last Dense would be taken for a head.
             groups=[
                 Group("*_table", rule="rowwise_adagrad", learning_rate_scale=30)
             ],
@@ -118,7 +118,7 @@ def main() -> None:
         # `fit` has ended with the averages in the model.
         error = model.evaluate(ids[:4096], scores[:4096], verbose=0)
         print(
-            f"{cls.__name__}: error {error:.4f}, of {scores.var():.4f} untrained"
+            f"{cls.__name__}: error {error:.4f} (variance {scores.var():.2f})"
         )
     optimizer.summary()
 

@@ -209,21 +209,17 @@ def run_scenario(devices, scenario, load=None, save=None):
 def misplaced_state(optimizer):
     """State that has its weight's shape, but not its layout."""
 
-    def layout(variable):
-        value = variable.value
-        return str(
-            getattr(
-                getattr(value, "sharding", None),
-                "spec",
-                getattr(value, "placements", ""),
-            )
-        )
+    def alike(a, b):
+        if BACKEND == "jax":
+            return a.sharding.is_equivalent_to(b.sharding, a.ndim)
+        return getattr(a, "placements", None) == getattr(b, "placements", None)
 
     return [
         v.path
         for entry in optimizer._engine.plan.entries
         for v in entry.state.values()
-        if v.shape == entry.weight.shape and layout(v) != layout(entry.weight)
+        if v.shape == entry.weight.shape
+        and not alike(v.value, entry.weight.value)
     ]
 
 

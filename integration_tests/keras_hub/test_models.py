@@ -1,4 +1,4 @@
-"""Routing of models that others wrote. `make test` has an environment for it."""
+"""Routing of models that others wrote. `make test` installs what it needs."""
 
 import math
 import re

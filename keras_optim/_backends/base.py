@@ -28,6 +28,9 @@ class Store:
     gate: Tensor | None = None
     """If set, writes take effect only where this flag is true."""
 
+    gathers = False
+    """Whether tensors may be sharded, so that they need `Backend.whole`."""
+
     def read(self, variable: Variable) -> Tensor:
         return ops.convert_to_tensor(variable, dtype_of(variable))
 
@@ -56,10 +59,6 @@ class Store:
         table = ops.scatter_update(self.read(variable), rows[:, None], values)
         self.write(variable, table)
 
-    def local(self, gradient: Any) -> Any:
-        """A `Gradient` in the form that `read` gives its weight."""
-        return gradient
-
     def scalar(self, value: Tensor) -> Scalar:
         """`value`, as a Python number if that costs nothing."""
         return value
@@ -80,10 +79,10 @@ class Store:
     def when(
         self,
         flag: Scalar,
-        body: Callable[[], None],
+        body: Callable[[], Any],
         variables: Sequence[Variable],
     ) -> None:
-        """Runs `body`, which writes to some of `variables`, if `flag` is set."""
+        """Runs `body`, which may write to `variables`, if `flag` is set."""
         if isinstance(flag, bool) or self.is_known(flag):
             if flag:
                 body()
@@ -93,7 +92,7 @@ class Store:
     def when_unknown(
         self,
         flag: Tensor,
-        body: Callable[[], None],
+        body: Callable[[], Any],
         variables: Sequence[Variable],
     ) -> None:
         raise NotImplementedError
@@ -221,7 +220,7 @@ class Backend:
 
 @functools.cache
 def cpu_product_dtype() -> str:
-    """bfloat16 is several times faster with instructions for it, else slower."""
+    """bfloat16 is much faster with instructions for it, and slower without."""
     try:
         flags = pathlib.Path("/proc/cpuinfo").read_text().split()
     except OSError:

@@ -164,7 +164,7 @@ def orthogonalize(
 
 @register_fast_path("_share", backend="jax")
 def share(function: Orthogonalize, sharers: Mesh) -> Orthogonalize:
-    """Shards the stack by matrix over the whole mesh, and gathers the result."""
+    """Shards the stack by matrix over the whole mesh, and gathers it again."""
     mesh = sharers.mesh
     by_matrix = PartitionSpec(mesh.axis_names)
     replicated = NamedSharding(mesh, PartitionSpec())

@@ -53,7 +53,10 @@ class TensorFlowStore(base.Store):
         body: Callable[[], None],
         variables: Sequence[Variable],
     ) -> None:
-        tf.cond(flag, body, lambda: None)
+        def run() -> None:
+            body()  # Both branches must return nothing.
+
+        tf.cond(flag, run, lambda: None)
 
 
 class EveryCopyStore(base.Store):

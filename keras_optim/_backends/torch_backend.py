@@ -106,6 +106,7 @@ class ShardedStore(TorchStore):
     def read(self, variable: Variable) -> Tensor:
         return ranks.whole(self.tensor_of(variable).detach())
 
+    gathers = True
     read_all = base.Store.read_all
     add = base.Store.add
 
@@ -122,9 +123,6 @@ class ShardedStore(TorchStore):
         self.write(
             variable, self.read(variable).index_copy(0, rows.long(), values)
         )
-
-    def local(self, gradient: Any) -> Any:
-        return gradient._replace(values=ranks.whole(gradient.values))
 
 
 class TorchBackend(base.Backend):
@@ -169,7 +167,8 @@ class TorchBackend(base.Backend):
     def run(self, step: Any, inputs: Any) -> None:
         if not step.compiled:
             tensors = map(internals.storage_of, step.variables)
-            is_sharded = any(map(ranks.is_sharded, tensors))
+            gradients = (g.values for g in inputs.gradients.values())
+            is_sharded = any(map(ranks.is_sharded, [*tensors, *gradients]))
             step.compiled["store"] = ShardedStore if is_sharded else TorchStore
         store_class = step.compiled["store"]
         if not internals.in_stateless_scope():
@@ -183,7 +182,9 @@ class TorchBackend(base.Backend):
     def sum_over_replicas(
         self, gradients: dict[int, Any], skip: Tensor | None, sharers: Any
     ) -> tuple[dict[int, Any], Tensor | None]:
-        # The backward pass has reduced the gradients already.
+        # The backward pass has reduced all gradients but the sharded ones.
+        if ranks.is_running():
+            gradients = {i: ranks.summed(g) for i, g in gradients.items()}
         if skip is not None and sharers is not None:
             skip = sharers.any(skip)
         return gradients, skip

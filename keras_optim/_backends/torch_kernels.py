@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from keras_optim._backends import torch_ranks as ranks
 from keras_optim._backends.registry import register_fast_path
 from keras_optim._backends.torch_symmetric import SymmetricProducts
 from keras_optim._linalg import newton_schulz
@@ -70,10 +69,6 @@ def norms_in_float64(
     tensors: Sequence[Tensor], dtype: str, cond: Callable[..., Any]
 ) -> Tensor:
     """No square overflows in float64, and the pass is bound by memory."""
-    if any(map(ranks.is_sharded, tensors)):
-        return torch.cat(
-            [norms_in_float64([ranks.whole(x)], dtype, cond) for x in tensors]
-        )
     norms = torch._foreach_norm(tensors, 2, dtype=torch.float64)
     return torch.stack(norms).to(getattr(torch, dtype))
 
@@ -84,11 +79,8 @@ def norms_on_cpu(
 ) -> Tensor:
     """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
     kind = getattr(torch, dtype)
-    if any(x.dtype is not kind or ranks.is_sharded(x) for x in tensors):
-        each = [
-            norms_on_cpu([ranks.whole(x).to(kind)], dtype, cond)
-            for x in tensors
-        ]
+    if any(x.dtype is not kind for x in tensors):
+        each = [norms_on_cpu([x.to(kind)], dtype, cond) for x in tensors]
         return torch.cat(each)
     small = [x for x in tensors if x.numel() <= _SMALL]
     done = iter(torch._foreach_norm(small) if small else ())

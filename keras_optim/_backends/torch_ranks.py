@@ -28,12 +28,16 @@ class Ranks:
         return votes > 0
 
 
+def is_running() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def known_replicas(wrapper: Any) -> Ranks | None:
     """The ranks that are known to train this model together.
 
     A process group alone proves nothing: its ranks may train unrelated models.
     """
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not is_running():
         return None
     ranks = None
     distribution = keras.distribution.distribution()
@@ -50,6 +54,18 @@ def known_replicas(wrapper: Any) -> Ranks | None:
 
 def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not torch.Tensor and hasattr(tensor, "placements")
+
+
+def summed(gradient: Any) -> Any:
+    """Carries out the sum over ranks that a sharded gradient may still owe."""
+    if not is_sharded(gradient):
+        return gradient
+    replicate = distributed.tensor.Replicate()
+    return gradient.redistribute(
+        placements=[
+            replicate if p.is_partial() else p for p in gradient.placements
+        ]
+    )
 
 
 def whole(tensor: Tensor) -> Tensor:

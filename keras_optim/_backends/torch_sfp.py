@@ -1,4 +1,4 @@
-"""SFP state on torch: the same bits as `dithering`, in a third of the passes."""
+"""SFP state on torch: the same bits as `dithering`, in fewer passes."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from keras_optim._compression import dithering
 from keras_optim._tensors import per_row
 from keras_optim._types import Tensor
 
-# Positions are not shifted down to 0 here. Code 0 is this, 128 in its last byte.
+# Positions are not shifted down here, so code 0 is this. Its last byte is 128.
 _ZERO = 2 * codes.FINE_ORIGIN >> codes.FRACTION_BITS
 
 

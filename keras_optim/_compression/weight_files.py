@@ -1,4 +1,4 @@
-"""Model weights in one safetensors file. `docs/eight-bits.md` has the format."""
+"""Weights in one safetensors file. `docs/eight-bits.md` has the format."""
 
 import json
 import math
@@ -259,7 +259,7 @@ def _bytes_of(array: np.ndarray) -> Any:
 
 
 def _progress(weights: Sequence[Variable]) -> Iterable[int]:
-    """Yields the indices of `weights`, under a progress bar if they are many."""
+    """Yields the indices of `weights`, with a progress bar if it is due."""
     is_large = sum(math.prod(w.shape) for w in weights) >= _PROGRESS_FROM
     bar = keras.utils.Progbar(
         len(weights), verbose=int(is_large), unit_name="weight"

@@ -214,7 +214,7 @@ def _check_fits(entry: Entry, saved: Route, arrays: Arrays) -> None:
             )
 
 
-def _convert(entry: Entry, key: str, arrays: Arrays) -> None:
+def _convert(entry: Entry, key: str, arrays: dict[str, Any]) -> None:
     """Brings a slot that was saved with another `state_dtype` into ours."""
     ours, scale_key = entry.formats[key], key + storage.SCALE
     stored, scale = arrays[key], arrays.get(scale_key)

@@ -52,7 +52,7 @@ class Chunk:
 
 
 def group(entries: Iterable[plan.Entry], paths: FastPaths) -> list[Chunk]:
-    """Deals entries into chunks of at most `chunk_size` values, or of one weight.
+    """Deals entries into chunks of up to `chunk_size` values, or one weight.
 
     Where devices share the orthogonalisation, each gets that much.
     """

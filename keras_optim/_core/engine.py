@@ -116,7 +116,7 @@ class Engine:
             unfrozen = [entry for entry in entries if not entry.is_frozen]
             if count != len(unfrozen):
                 raise _unknown(
-                    f"{count} variables for {len(unfrozen)} known, unfrozen ones"
+                    f"{count} variables for {len(unfrozen)} unfrozen ones"
                 )
             return unfrozen
         positions = self.optimizer._positions_of(weights)

@@ -161,6 +161,11 @@ class Optimizer(internals.KerasOptimizer):
 
         Returns:
             The next `(trainable_variables, optimizer_variables)`.
+
+        Example:
+
+        >>> def step(optimizer, weights, state, grads):
+        ...     return optimizer.stateless_apply(state, grads, weights)
         """
         if not BACKEND.is_stateless:
             return super().stateless_apply(
@@ -188,7 +193,7 @@ class Optimizer(internals.KerasOptimizer):
     ) -> None:
         """Not used: the step treats all variables together. Call `apply`."""
         raise NotImplementedError(
-            f"{type(self).__name__} updates all variables together. Call `apply`."
+            f"{type(self).__name__} updates variables together. Call `apply`."
         )
 
     def exclude_from_weight_decay(
@@ -240,7 +245,15 @@ class Optimizer(internals.KerasOptimizer):
         ]
 
     def summary(self) -> None:
-        """Prints the routing, the state per rule, and the fast path in use."""
+        """Prints the routing, the state per rule, and the fast path in use.
+
+        Example:
+
+        >>> optimizer = Muon()
+        >>> optimizer.build([keras.Variable(np.eye(4, dtype="float32"))])
+        >>> optimizer.summary()  # doctest: +ELLIPSIS
+        Optimizer: ...
+        """
         entries = self._built_plan("summary()").entries
         summary.show(self.name, entries, self.routing, self._engine.describe())
 

@@ -1,4 +1,4 @@
-"""The plan made at build: each weight's rule, and the variables of its state."""
+"""The plan made at build: each weight's rule, and its state's variables."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -52,8 +52,8 @@ class Entry:
             result = self.constraint(keras.ops.cast(self.weight, self.working))
             if tuple(result.shape) != self.shape:
                 raise ValueError(
-                    f"The constraint of '{self.route.path}' must keep its shape, "
-                    f"{self.shape}. Received: shape={tuple(result.shape)}"
+                    f"The constraint of '{self.route.path}' must keep its "
+                    f"shape, {self.shape}. Received: {tuple(result.shape)}"
                 )
 
     @property

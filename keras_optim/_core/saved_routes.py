@@ -16,7 +16,8 @@ def check_version(version: Any) -> None:
         raise ValueError(
             "This optimizer was saved by a newer keras_optim: this one reads "
             f"format versions up to {FORMAT_VERSION}. Upgrade it, or pass "
-            f"`compile=False` to load the model alone. Received: version={version!r}"
+            "`compile=False` to load the model alone. Received: "
+            f"format_version={version!r}"
         )
 
 

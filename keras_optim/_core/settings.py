@@ -38,6 +38,9 @@ class Argument:
             raise AttributeError(self.name)
         return self.read(optimizer)
 
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        raise NotImplementedError
+
     def convert(self, value: Any) -> Any:
         """Checks `value` and returns it in the form that is stored."""
         return self.check(self.name, value)

@@ -21,14 +21,12 @@ from keras_optim._core import averaging
 from keras_optim._core import chunks
 from keras_optim._core import norms
 from keras_optim._core import sparse
-from keras_optim._core import storage
 from keras_optim._core import update
-from keras_optim._core.plan import REMAINDER
-from keras_optim._core.plan import Entry
+from keras_optim._core.clipping import Clipper
+from keras_optim._core.clipping import gathered
 from keras_optim._core.plan import Plan
 from keras_optim._core.sparse import Gradient
 from keras_optim._tensors import cast
-from keras_optim._tensors import larger
 from keras_optim._tensors import times
 from keras_optim._types import Columns
 from keras_optim._types import Scalar
@@ -131,9 +129,8 @@ class Step:
             for i, g in inputs.gradients.items()
         }
         scale = inputs.shared["gradient_scale"] / (self.loss_scale or 1.0)
-        raw = self._norms(
-            store, [gradients[e.index].values for e in self.present]
-        )
+        clipper = Clipper(store, self.paths, self.plan.dtype, self.present)
+        raw = clipper.measure([gradients[e.index].values for e in self.present])
         scaled = times(raw, abs(scale))
         calls = store.read(self.calls)
         number = (calls + 1) // (self.micro_batches or 1)
@@ -193,10 +190,6 @@ class Step:
             if chunk.first.rule.orthogonalizes:
                 self._advance(store, chunk, gradients, context, paths)
 
-    def _norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
-        measure = self.paths.pick("_norms", norms.measure)
-        return measure(tensors, self.plan.dtype, store.cond)
-
     def _tick(
         self, store: Store, hypers: dict[str, dict[str, Scalar]]
     ) -> dict[str, dict[str, Scalar]]:
@@ -252,7 +245,8 @@ class Step:
     ) -> None:
         def add() -> None:
             for entry in self.present:
-                accumulation.add(store, entry, gradients[entry.index], scale)
+                gradient = gathered(store, gradients[entry.index])
+                accumulation.add(store, entry, gradient, scale)
 
         totals = [v for e in self.present for v in accumulation.variables(e)]
         store.when(flag, add, totals)
@@ -313,7 +307,7 @@ class Step:
         context: update.Context,
         paths: FastPaths,
     ) -> Columns:
-        own = [store.local(gradients[i]) for i in chunk.indices]
+        own = [gathered(store, gradients[i]) for i in chunk.indices]
         rows, clock = own[0].rows, chunk.first.rule.clock
         stored = {
             key: store.read_all(variables)
@@ -321,7 +315,9 @@ class Step:
             else [store.read_rows(variables[0], rows)]
             for key, variables in chunk.columns.items()
         }
-        advance = functools.partial(update.advance, chunk, self.mode, paths)
+        advance: Callable[..., Columns] = functools.partial(
+            update.advance, chunk, self.mode, paths
+        )
         if paths is self.paths and paths.compiles:
             if chunk.signature not in self._traced:
                 self._traced[chunk.signature] = paths.inline(advance)
@@ -333,64 +329,28 @@ class Step:
     ) -> tuple[dict[int, Gradient], update.Context, Tensor]:
         """The update's gradients, its context with clip factors, its norm."""
         _, gradients, context, each = decision
-        entries = self.present + self.absent
+        clipper = Clipper(
+            store, self.paths, self.plan.dtype, self.present + self.absent
+        )
         if self.micro_batches:
-            gradients = {e.index: accumulation.total(store, e) for e in entries}
-            totals = [gradient.values for gradient in gradients.values()]
-            each = self._norms(store, totals) * context.scale
-        each = _without_statistics(each, entries)
+            gradients = {
+                e.index: accumulation.total(store, e) for e in clipper.entries
+            }
+            each = (
+                clipper.measure([g.values for g in gradients.values()])
+                * context.scale
+            )
+        each = clipper.without_statistics(each)
         norm = norms.combine(each)
         limit = inputs.shared.get(
             "clipnorm", inputs.shared.get("global_clipnorm")
         )
-        if limit is None:
-            return gradients, context, norm
-        if self.mode == "decay_then_clip":
-            each = ops.concatenate(
-                [
-                    self._decayed_norm(store, e, gradients, context)
-                    for e in entries
-                ]
-            )
-        if "clipnorm" in inputs.shared:
-            factors = ops.unstack(limit / larger(each, limit))
-        else:
-            factor = limit / larger(norms.combine(each), limit)
-            factors = [store.scalar(factor)] * len(entries)
-        by_index = {e.index: factor for e, factor in zip(entries, factors)}
-        return gradients, context._replace(clip_factors=by_index), norm
-
-    def _decayed_norm(
-        self,
-        store: Store,
-        entry: Entry,
-        gradients: dict[int, Gradient],
-        context: update.Context,
-    ) -> Tensor:
-        """The norm of one gradient with its coupled decay, as a vector."""
-        if entry.is_overwritten:
-            return ops.zeros((1,), self.plan.dtype)
-        values, touched, rows = store.local(gradients[entry.index])
-
-        def read(variable: Variable | None) -> Tensor | None:
-            if variable is None:
-                return None
-            if rows is None:
-                return store.read(variable)
-            return store.read_rows(variable, rows)
-
-        weight = storage.master(
-            read(entry.weight), read(entry.state.get(REMAINDER))
-        )
-        values = times(
-            cast(values, entry.working), cast(context.scale, entry.working)
-        )
-        hyper = update.hypers_of(entry, context, self.mode)
-        decayed = update.with_decay(values, weight, hyper, touched)
-        norm = self._norms(store, [decayed])
-        if entry in self.absent:
-            norm = ops.where(accumulation.is_pending(store, entry), norm, 0.0)
-        return norm
+        if limit is not None:
+            if self.mode == "decay_then_clip":
+                each = clipper.with_decay(gradients, context, self.absent)
+            factors = clipper.factors(each, limit, "clipnorm" in inputs.shared)
+            context = context._replace(clip_factors=factors)
+        return gradients, context, norm
 
 
 def _zero_after(columns: Columns, dtype: str) -> Tensor:
@@ -398,9 +358,3 @@ def _zero_after(columns: Columns, dtype: str) -> Tensor:
     firsts = [column[0] for column in columns.values()]
     corners = [cast(x[(0,) * len(x.shape)], dtype) for x in firsts]
     return 0 * cast(ops.isnan(sum(corners)), dtype)
-
-
-def _without_statistics(each: Tensor, entries: Sequence[Entry]) -> Tensor:
-    """Zeroes the norms of float8 statistics, which are not gradients."""
-    counts = [not entry.is_overwritten for entry in entries]
-    return each if all(counts) else ops.where(counts, each, 0.0)

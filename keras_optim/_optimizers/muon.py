@@ -85,16 +85,17 @@ class MuonRule(Rule):
         rates = [
             hyper.learning_rate * self.scale(n, m) for _, n, m in layout.blocks
         ]
-        steps, new = [], {key: [] for key in state} | {"momentum": momenta}
+        steps, velocities = [], []
         for i in range(len(gradients)):
             own = [next(blocks) for _ in layout.blocks]
             if self.normuon:
                 own, v = _balance_neurons(
                     own, state["neuron_velocity"][i], layout
                 )
-                new["neuron_velocity"].append(v)
+                velocities.append(v)
             steps.append(layout.join([r * o for r, o in zip(rates, own)]))
-        return steps, new
+        new = {"momentum": momenta, "neuron_velocity": velocities}
+        return steps, {key: new[key] for key in state}
 
     def scale(self, fan_in: int, fan_out: int) -> float:
         if self.scaling == "original":

@@ -73,7 +73,8 @@ class SOAPRule(Rule):
         parts = {
             key: layout.split(state[key]) for key in ("momentum", "velocity")
         }
-        steps, new = [], {}
+        steps = []
+        new: State = {}
         for i, g in enumerate(layout.split(gradient)):
             keys = [k for k in state if k.endswith(f"_{i}")]
             own = {k.removesuffix(f"_{i}"): state[k] for k in keys}

@@ -117,7 +117,7 @@ def _built_with(model: keras.Layer) -> tuple[Sequence[Any], dict[str, Any]]:
 def _trace(
     layer: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Any] | None:
-    """The outputs of a symbolic call, if the layer is written in `keras.ops`."""
+    """The outputs of a symbolic call, if the layer uses only `keras.ops`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

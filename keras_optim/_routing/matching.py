@@ -19,7 +19,7 @@ Pairs = dict[int, int]
 def same_weights(
     current: Sequence[Named], saved: Sequence[Named], frozen: Sequence[bool]
 ) -> Pairs | None:
-    """Pairs all weights, if these are the saved ones (or the unfrozen of them)."""
+    """Pairs all weights, if they are the saved ones, or those not frozen."""
     for subset in _subsets(frozen):
         by_name = {saved[j]: j for j in subset}
         if len(by_name) == len(subset) == len(current) and set(current) == set(

@@ -1,0 +1,86 @@
+PYTHON ?= python3
+KERAS_BACKEND ?= jax
+JOBS ?= 2
+BACKENDS := tensorflow jax torch
+
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
+DEMO := .venv-demo-$(KERAS_BACKEND)
+demo_jax := jax
+demo_tensorflow := tensorflow-cpu
+demo_torch := torch==2.13.0
+
+UNIT := $(BACKENDS:%=unit-%)
+INTEGRATION := $(BACKENDS:%=integration-%)
+.PHONY: demo test lint format bench quality finetune package hub oldest \
+	$(UNIT) $(INTEGRATION)
+
+demo: $(DEMO)/ready
+	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
+
+# The longest jobs come first.
+test: lint .venv-hub/ready .venv-oldest/ready
+	$(MAKE) -j$(JOBS) --keep-going --output-sync \
+		$(UNIT) $(INTEGRATION) package hub oldest
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/ready
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(UNIT): unit-%: .venv/ready
+	KERAS_BACKEND=$* $(PYTEST) tests
+
+$(INTEGRATION): integration-%: .venv/ready
+	KERAS_BACKEND=$* $(PYTEST) integration_tests/test_*.py
+
+package: .venv/ready
+	KERAS_BACKEND=jax $(PYTEST) integration_tests/package
+
+hub: .venv-hub/ready
+	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
+		$(PYTEST) integration_tests/keras_hub
+
+# `package` tries the oldest Keras on JAX. This tries it on the other two.
+oldest: .venv-oldest/ready
+	for backend in tensorflow torch; do \
+		KERAS_BACKEND=$$backend PYTHONPATH=.venv-oldest \
+		$(PYTEST) tests/test_compatibility.py tests/test_routing.py || exit 1; \
+	done
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks.speed
+
+quality: .venv/ready
+	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python -m benchmarks.quality
+
+finetune: .venv-hub/ready
+	$(BIN)/pip install --quiet huggingface_hub
+	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
+		$(BIN)/python -m examples.finetune_gpt2
+
+.venv/ready: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(DEMO)/ready:
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install --quiet . matplotlib $(demo_$(KERAS_BACKEND))
+	touch $@
+
+# These two hold only what differs from .venv, and go before it on the path.
+# KerasHub 0.32 does not import on Keras 3.16.
+.venv-hub/ready: .venv/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-hub \
+		keras==3.15.1 keras-hub==0.32.0 regex tokenizers sentencepiece
+	touch $@
+
+.venv-oldest/ready: .venv/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest \
+		keras==3.12.0
+	touch $@

@@ -1,0 +1,117 @@
+"""The built package, outside the checkout: JAX alone, and the oldest Keras."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from integration_tests.processes import ROOT
+
+TRAIN = """
+import importlib.util, keras, keras_optim, numpy as np
+assert "site-packages" in keras_optim.__file__ and keras.__version__ == "3.12.0"
+assert not any(map(importlib.util.find_spec, ["tensorflow", "torch"]))
+model = keras.Sequential([keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
+model.compile(keras_optim.Muon(0.02, fast_path=True), "mse")
+x = np.random.default_rng(0).normal(size=(256, 4))
+losses = model.fit(x, x[:, :1], epochs=10, verbose=0).history["loss"]
+assert losses[-1] < losses[0] / 4, losses
+"""
+
+
+def run(*command, cwd):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment | {"KERAS_BACKEND": "jax"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The working tree's package, as a git repository of its own."""
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(
+        ROOT / "keras_optim",
+        folder / "keras_optim",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (
+        ["init"],
+        ["add", "."],
+        [*identity, "commit", "-m", "Test"],
+    ):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def python(source, tmp_path_factory):
+    """Runs the Python of a new environment that has the wheel installed."""
+    home = tmp_path_factory.mktemp("home")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", home, cwd=source)
+    (wheel,) = home.glob("*.whl")
+    assert "keras_optim/py.typed" in zipfile.ZipFile(wheel).namelist()
+    run(sys.executable, "-m", "venv", "venv", cwd=home)
+    shutil.copytree(ROOT / "examples", home / "examples")
+
+    def python(*arguments):
+        return run(home / "venv/bin/python", *arguments, cwd=home)
+
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-compile",
+        f"{wheel}[jax]",
+        "keras==3.12.0",
+        "matplotlib",
+    )
+    return python
+
+
+def test_the_wheel_trains(python):
+    python("-c", TRAIN)
+
+
+def test_the_readme_s_code(python):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    )
+    assert blocks
+    python("-c", "\n".join(blocks))
+
+
+def test_the_demo(python):
+    output = python("-m", "examples.demo", "--steps", 16)
+    assert "Fast path: XLA" in output and "AdamW: validation loss" in output
+
+
+def test_the_two_tower_example(python):
+    assert "SparseOnJax: error" in python(
+        "-m", "examples.two_tower", "--steps", 3
+    )
+
+
+def test_an_install_from_git_trains(python, source):
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--force-reinstall",
+        "--no-deps",
+        f"git+{source.as_uri()}",
+    )
+    python("-c", TRAIN)

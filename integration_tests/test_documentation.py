@@ -1,0 +1,111 @@
+"""The manual's code, the docstrings' examples and the example programs run."""
+
+import doctest
+import inspect
+import re
+
+import keras
+import numpy as np
+import pytest
+
+import keras_optim
+from examples import two_tower
+from integration_tests import processes
+from keras_optim import Group
+from keras_optim import Muon
+from tests.helpers import BACKEND
+from tests.helpers import assert_close
+from tests.test_compatibility import public_objects
+
+PAGES = sorted((processes.ROOT / "docs").glob("*.md"))
+ONLY_ON = {"# JAX": "jax", "# TensorFlow": "tensorflow", "# torch": "torch"}
+
+
+def blocks(page):
+    found = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    return [
+        x for x in found if ONLY_ON.get(x.splitlines()[0], BACKEND) == BACKEND
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", filter(blocks, PAGES), ids=lambda page: page.name
+)
+def test_the_manual_s_code(page, tmp_path, monkeypatch):
+    """A page may take a small `model`, and `x` and `y`, for granted."""
+    monkeypatch.chdir(tmp_path)
+    names = ["item_embedding", "qkv", "head"]
+    stack = [
+        keras.layers.Embedding(50, 6, name=names[0]),
+        keras.layers.Dense(6, name=names[1]),
+        keras.layers.Dense(1, name=names[2]),
+    ]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *stack])
+    namespace = {
+        "model": model,
+        "x": np.arange(8, dtype="int32"),
+        "y": np.ones((8, 1), "float32"),
+    }
+    for block in blocks(page):
+        exec(block, namespace)
+    assert all(np.isfinite(w).all() for w in namespace["model"].get_weights())
+
+
+@pytest.mark.parametrize("name", public_objects())
+def test_every_public_name_has_an_example_that_runs(
+    name, tmp_path, monkeypatch
+):
+    from keras_optim._backends import registry
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        registry, "_REGISTRATIONS", list(registry._REGISTRATIONS)
+    )
+    names = {"keras": keras, "np": np} | {
+        x: getattr(keras_optim, x) for x in keras_optim.__all__
+    }
+    test = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(public_objects()[name]), names, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+def test_importing_loads_no_other_backend():
+    code = (
+        "import sys, keras; before = set(sys.modules); import keras_optim; "
+        "new = set(sys.modules) - before; "
+        "print(new & {'jax', 'tensorflow', 'torch', 'triton'})"
+    )
+    assert processes.run("-c", code).splitlines()[-1] == "set()"
+
+
+def test_the_two_tower_s_sparse_step_equals_plain_fit():
+    ids, scores = two_tower.ratings(96)
+    sparse = {"jax": two_tower.SparseOnJax, "torch": two_tower.SparseOnTorch}
+    results = []
+    for cls, fast_path in (
+        (two_tower.TwoTower, False),
+        (sparse.get(BACKEND, two_tower.TwoTower), True),
+    ):
+        keras.utils.set_random_seed(0)
+        model = cls()
+        model(ids[:1])
+        start, groups = (
+            model.get_weights(),
+            [Group("*_table", rule="rowwise_adagrad")],
+        )
+        model.compile(
+            Muon(
+                0.01,
+                model=model,
+                groups=groups,
+                ns_dtype="float32",
+                fast_path=fast_path,
+            ),
+            "mse",
+        )
+        # The last batch is smaller, and on TensorFlow its size is not static.
+        model.fit(ids, scores, batch_size=40, shuffle=False, verbose=0)
+        results.append([w - w0 for w, w0 in zip(model.get_weights(), start)])
+    assert_close(*results, 2e-3)

@@ -1,0 +1,85 @@
+"""The two promises: programs keep working, and stored files keep opening."""
+
+import inspect
+import io
+import pathlib
+import pkgutil
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import pytest
+
+import keras_optim
+from keras_optim._core import settings
+from keras_optim._core.optimizer import Optimizer
+from tests import fixtures
+from tests.helpers import assert_close
+from tests.helpers import assert_same
+from tests.helpers import saved_state
+
+LISTING = pathlib.Path(__file__).with_name("public_interface.txt")
+METHODS = [
+    "apply",
+    "stateless_apply",
+    "exclude_from_weight_decay",
+    "summary",
+    "averaged_weights",
+]
+
+
+def public_objects():
+    found = {name: getattr(keras_optim, name) for name in keras_optim.__all__}
+    for module in (keras_optim.callbacks, keras_optim.sfp):
+        prefix = module.__name__.removeprefix("keras_optim.")
+        del found[prefix]
+        found |= {f"{prefix}.{x}": getattr(module, x) for x in module.__all__}
+    return found | {f"optimizer.{x}": getattr(Optimizer, x) for x in METHODS}
+
+
+def interface():
+    """One line per parameter, so that an addition is only added lines."""
+    lines = []
+    for name, value in public_objects().items():
+        for i, p in enumerate(inspect.signature(value).parameters.values()):
+            place = i if p.kind is p.POSITIONAL_OR_KEYWORD else "keyword"
+            lines.append(f"{name} {place} {p.replace(annotation=p.empty)}")
+        lines.append(name)
+    shared = settings.declared(Optimizer).items()
+    return sorted(
+        lines + [f"optimizer keyword {k}={x.default!r}" for k, x in shared]
+    )
+
+
+def test_public_names_and_signatures():
+    """Lines may be added to the listing. None may be changed or removed."""
+    assert interface() == LISTING.read_text().splitlines()
+    modules = [m.name for m in pkgutil.iter_modules(keras_optim.__path__)]
+    assert [m for m in modules if not m.startswith("_")] == ["callbacks", "sfp"]
+
+
+@pytest.mark.parametrize("name", fixtures.CASES)
+def test_a_stored_model_loads_whole_and_resumes(name):
+    path = fixtures.FOLDER / f"{name}.keras"
+    model = keras.saving.load_model(path)
+    loaded = saved_state(model.optimizer)
+    with h5py.File(
+        io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5"))
+    ) as file:
+        stored = {
+            key: x[()].tobytes() for key, x in file["optimizer/vars"].items()
+        }
+    del stored["manifest"]
+    assert stored == {key: loaded[key].tobytes() for key in stored}
+    truth = np.load(path.with_suffix(".npz")).values()
+    # SOAP's bases, and low-bit rounding, magnify the backends' differences.
+    assert_close(fixtures.advance(model, range(3, 6)), truth, 2e-3)
+
+
+def test_a_stored_weight_file_loads():
+    model = fixtures.build()
+    keras_optim.load_weights(model, fixtures.FOLDER / "weights.safetensors")
+    assert_same(
+        model.get_weights(), np.load(fixtures.FOLDER / "weights.npz").values()
+    )
