@@ -42,8 +42,10 @@ package: .venv/ready
 	KERAS_BACKEND=jax $(PYTEST) integration_tests/package
 
 hub: .venv-hub/ready
-	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
-		$(PYTEST) integration_tests/keras_hub
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend PYTHONPATH=.venv-hub \
+		$(PYTEST) integration_tests/keras_hub || exit 1; \
+	done
 
 # `package` tries the oldest Keras on JAX. This tries it on the other two.
 oldest: .venv-oldest/ready

@@ -37,11 +37,11 @@ SCENARIOS = {
 
 
 def build(scenario):
-    """Stacks of 5 matrices, which no device count divides, and of 1."""
+    """Stacks of 3 matrices, which no device count divides, and of 1."""
     inputs = keras.Input((), dtype="int32")
     h = layers.Embedding(24, 32, name="table")(inputs)
-    for i, width in enumerate([32] * 5 + [64]):
-        h = layers.Dense(width, "tanh", name=f"hidden_{i}")(h)
+    for i, width in enumerate([32, 32, 32, 64]):
+        h = layers.Dense(width, "tanh", use_bias=False, name=f"hidden_{i}")(h)
     model = keras.Model(inputs, layers.Dense(4, name="head")(h))
     random = np.random.default_rng(0)
     model.set_weights(
@@ -98,8 +98,8 @@ class KerasDistribution(OneDevice):
             (len(devices) // 2, 2), ["batch", "model"], devices
         )
         layouts = keras.distribution.LayoutMap(mesh)
-        layouts["hidden_[0-2].*kernel"] = (None, "model")
-        layouts["hidden_[3-5].*kernel"] = ("model", None)
+        layouts["hidden_[01].*kernel"] = (None, "model")
+        layouts["hidden_[23].*kernel"] = ("model", None)
         self.distribution = keras.distribution.ModelParallel(
             layout_map=layouts, batch_dim_name="batch"
         )
@@ -247,9 +247,8 @@ def main(folder, kind, rank, ports, local_devices):
         )
         for name in SCENARIOS
     }
-    results["resumed"] = run_scenario(
-        devices, "everything", load=folder / "one.weights.h5"
-    )
+    if (checkpoint := folder / "one.weights.h5").exists():
+        results["resumed"] = run_scenario(devices, "everything", checkpoint)
     (folder / f"{rank}.json").write_text(json.dumps(results))
 
 

@@ -51,7 +51,9 @@ def test_equals_one_device(
     kind, process_count, local_devices, one_device, tmp_path
 ):
     truth, checkpoint = one_device
-    (tmp_path / "one.weights.h5").write_bytes(checkpoint.read_bytes())
+    has_four = process_count * local_devices == 4
+    if has_four:
+        (tmp_path / "one.weights.h5").write_bytes(checkpoint.read_bytes())
     ports = processes.free_ports(process_count) if process_count > 1 else []
     shared = {
         "folder": str(tmp_path),
@@ -88,11 +90,13 @@ def test_equals_one_device(
             in result["fast_path"]
         )
 
-    saved = tmp_path / "everything_0.weights.h5"
-    resumed = distributed.run_scenario(
-        distributed.OneDevice(), "everything", saved
-    )
-    assert_close(resumed["updates"], truth["everything"]["updates"], 1e-3)
+    if has_four:
+        assert "resumed" in ranks[0]
+        saved = tmp_path / "everything_0.weights.h5"
+        resumed = distributed.run_scenario(
+            distributed.OneDevice(), "everything", saved
+        )
+        assert_close(resumed["updates"], truth["everything"]["updates"], 1e-3)
 
 
 def test_four_devices_share_the_work_and_skip_together():

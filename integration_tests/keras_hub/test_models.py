@@ -6,6 +6,7 @@ import warnings
 
 import keras
 import keras_hub
+import numpy as np
 import pytest
 
 from integration_tests import processes
@@ -100,7 +101,7 @@ CONVOLUTIONAL = {
         models.ResNetBackbone(
             [8],
             [7],
-            [8, 16],
+            [64, 16],
             [1, 1],
             [1, 2],
             "bottleneck_block",
@@ -115,6 +116,20 @@ CONVOLUTIONAL = {
         weights=None, input_shape=(32, 32, 3), classes=3
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_random_weights(monkeypatch):
+    """Routing never looks at values, and drawing them is slow."""
+    for cls in (
+        keras.initializers.VarianceScaling,
+        keras.initializers.TruncatedNormal,
+    ):
+        monkeypatch.setattr(
+            cls,
+            "__call__",
+            lambda self, shape, dtype=None: np.full(shape, 0.01, "float32"),
+        )
 
 
 def check(model, expected):

@@ -149,6 +149,10 @@ class Backend:
         """Runs a block now, and once, even while a step is being traced."""
         return contextlib.nullcontext()
 
+    def creating_constants(self) -> contextlib.AbstractContextManager[Any]:
+        """For variables that start alike on every replica."""
+        return contextlib.nullcontext()
+
     def store(self) -> Store:
         """A store over the variables themselves, for use outside a step."""
         return Store()

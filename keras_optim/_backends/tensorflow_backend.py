@@ -101,6 +101,9 @@ class TensorFlowBackend(base.Backend):
     def eagerly(self) -> Any:
         return tf.init_scope()
 
+    def creating_constants(self) -> Any:
+        return replicas.without_broadcast()
+
     def store(self) -> base.Store:
         return EveryCopyStore()
 

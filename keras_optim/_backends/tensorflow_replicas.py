@@ -1,8 +1,10 @@
 """TensorFlow under `tf.distribute`: every replica runs the step on its copy."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -36,6 +38,26 @@ def own_copy(variable: Variable) -> Any:
             "of a MirroredStrategy or a MultiWorkerMirroredStrategy."
         )
     return variable
+
+
+@contextlib.contextmanager
+def without_broadcast() -> Iterator[None]:
+    """Lets each worker initialise the variables of the block by itself.
+
+    MultiWorkerMirroredStrategy sends initial values from its first worker, with
+    an operation that takes neither uint8 nor bfloat16. State starts as
+    constants, so there is nothing to send.
+    """
+    extended = tf.distribute.get_strategy().extended
+    workers = getattr(extended, "_num_workers", 1)
+    if workers == 1:
+        yield
+        return
+    extended._num_workers = 1
+    try:
+        yield
+    finally:
+        extended._num_workers = workers
 
 
 def sum_gradients(

@@ -64,7 +64,8 @@ class Engine:
             for source in optimizer._settings.sources().values():
                 source.materialize(optimizer, plan.dtype)
                 source.is_pinned_off |= source.argument.switch and source.is_off
-            plan.allocate(optimizer)
+            with BACKEND.creating_constants():
+                plan.allocate(optimizer)
             if self.pending:
                 self.pending.restore_state(plan, paired)
         self.plan, self.pending = plan, None
