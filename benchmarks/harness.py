@@ -1,5 +1,6 @@
 """Running, timing and reporting, with no backend loaded."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import json
@@ -75,6 +76,7 @@ def host_bytes(field: str) -> int:
 
 
 def reset_host_peak() -> None:
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed pages would hide new use.
     pathlib.Path("/proc/self/clear_refs").write_text("5")
 
 

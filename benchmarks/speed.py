@@ -111,10 +111,11 @@ def scaling(backends: list[str]) -> str:
 
 
 def memory(backends: list[str]) -> str:
-    # glibc then hands freed blocks back at once, so the peak is a step's own.
+    # No allocator then keeps freed blocks, so the peak is a step's own.
     prompt_free = {
         "MALLOC_MMAP_THRESHOLD_": "65536",
         "MALLOC_TRIM_THRESHOLD_": "0",
+        "TF_ENABLE_ONEDNN_OPTS": "0",
     }
     rows = []
     for backend in backends:

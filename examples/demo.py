@@ -12,6 +12,7 @@ from keras_optim import Muon
 from keras_optim import callbacks
 
 EPOCHS = 8
+RATES = {Muon: 0.02, AdamW: 0.005}  # The best in `benchmarks.quality`.
 
 
 def main() -> None:
@@ -24,9 +25,9 @@ def main() -> None:
     x, y = byte_model.sample(text, args.steps * byte_model.BATCH_SIZE, seed=1)
     validation = byte_model.sample(held_out, 512, seed=0)
     curves = {}
-    for make in (Muon, AdamW):
+    for make, peak in RATES.items():
         print(f"\nTraining with {make.__name__}")
-        rate = byte_model.schedule(0.01, args.steps)
+        rate = byte_model.schedule(peak, args.steps)
         optimizer = make(rate, weight_decay=0.1, global_clipnorm=1.0)
         model = byte_model.build_model()
         model.compile(optimizer, byte_model.loss())

@@ -157,15 +157,21 @@ def test_a_slow_sum_still_grows(state_dtype):
     assert np.mean(last_step**-2) == pytest.approx(1301, rel=0.02)
 
 
-@pytest.mark.parametrize("shape", [(32, 40), (1100,), (300, 2, 2)])
-def test_the_fast_codec_stores_the_bits_of_the_plain_one(shape):
+@pytest.mark.parametrize(
+    ("state_dtype", "shape"),
+    [("sfp8", (32, 40)), ("sfp8", (300, 2, 2)), ("bfloat16", (1100,))],
+)
+def test_the_fast_codec_stores_the_bits_of_the_plain_one(state_dtype, shape):
     """Powers of two leave the rule no rounding to differ in."""
     gradient = normal([shape], 0)[0] * np.logspace(
         -12, 0, np.prod(shape)
     ).reshape(shape)
     states = [
         saved_state(
-            Run(cls(1, state_dtype="sfp8", fast_path=x, **options), [gradient])
+            Run(
+                cls(1, state_dtype=state_dtype, fast_path=x, **options),
+                [gradient],
+            )
             .steps([[gradient]] * 2)
             .optimizer
         )
@@ -177,5 +183,5 @@ def test_the_fast_codec_stores_the_bits_of_the_plain_one(shape):
     ]
     for fast, plain in (states[:2], states[2:]):
         keys = [key for key in plain if key.startswith("0.")]
-        assert len(keys) == 2
+        assert len(keys) == 1 + (state_dtype == "sfp8")
         assert_same([fast[k] for k in keys], [plain[k] for k in keys])

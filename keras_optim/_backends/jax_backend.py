@@ -1,7 +1,6 @@
 """JAX: the step as one pure function under XLA."""
 
 import functools
-import math
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -165,21 +164,27 @@ def orthogonalize(
 @register_fast_path("_share", backend="jax")
 def share(function: Orthogonalize, sharers: Mesh) -> Orthogonalize:
     """Shards the stack by matrix over the whole mesh, and gathers it again."""
-    mesh = sharers.mesh
-    by_matrix = PartitionSpec(mesh.axis_names)
-    replicated = NamedSharding(mesh, PartitionSpec())
+    mesh, whole = sharers.mesh, PartitionSpec()
+    on_each = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
 
     def shared(stack: Tensor, coefficients: Coefficients, dtype: str) -> Tensor:
         count = stack.shape[0]
-        missing = math.ceil(count / mesh.size) * mesh.size - count
-        stack = jnp.pad(stack, ((0, missing), (0, 0), (0, 0)))
-        result = jax.shard_map(
-            lambda own: function(own, coefficients, dtype),
-            mesh=mesh,
-            in_specs=by_matrix,
-            out_specs=by_matrix,
-            check_vma=False,
-        )(stack)
+
+        def iterate(own: Tensor) -> Tensor:
+            return function(own, coefficients, dtype)
+
+        def add_up(stack: Tensor) -> Tensor:
+            device = lax.axis_index(mesh.axis_names)
+            own = iterate(lax.dynamic_slice_in_dim(stack, device, 1))
+            is_own = (jnp.arange(count) == device)[:, None, None]
+            return lax.psum(jnp.where(is_own, own, 0), mesh.axis_names)
+
+        if count < mesh.size:  # A gather would move mostly padding.
+            return on_each(add_up, in_specs=whole, out_specs=whole)(stack)
+        stack = jnp.pad(stack, ((0, -count % mesh.size), (0, 0), (0, 0)))
+        split = PartitionSpec(mesh.axis_names)
+        result = on_each(iterate, in_specs=split, out_specs=split)(stack)
+        replicated = NamedSharding(mesh, whole)
         return lax.with_sharding_constraint(result, replicated)[:count]
 
     return shared

@@ -23,6 +23,7 @@ _PRIVATE = (
     "_inline",  # the same, for a function that a compiled one calls
     "_share",  # (orthogonalize, sharers) -> orthogonalize, shared out
     "_norms",  # as `norms.measure`
+    "_to_bfloat16",  # as `dithering.to_bfloat16`
     "_to_sfp",  # as `dithering.to_sfp`
     "_from_sfp",  # as `dithering.from_sfp`
     "_adam",  # this and the following: as `update.descend`, or None

@@ -106,6 +106,7 @@ class SharedStep:
         self, step: Any, store: Any, compile_: Callable[..., Any]
     ) -> None:
         self.step, self.store = step, store
+        self.is_whole: list[bool] = []
         self.first_pass = compile_(self._work_out_shares)
         self.second_pass = compile_(self._update)
 
@@ -113,18 +114,11 @@ class SharedStep:
         context = tf.distribute.get_replica_context()
         replica = tf.convert_to_tensor(context.replica_id_in_sync_group)
         decision, shares = self.first_pass(inputs, replica)
-        flat = tf.concat([tf.reshape(share, [1, -1]) for share in shares], 1)
-        sizes = [share.shape.num_elements() for share in shares]
-        gathered = tf.split(context.all_gather(flat, axis=0), sizes, axis=1)
         results = [
-            tf.reshape(
-                whole,
-                [
-                    len(self.step.paths.sharers) * share.shape[0],
-                    *share.shape[1:],
-                ],
-            )
-            for whole, share in zip(gathered, shares)
+            context.all_reduce("SUM", share)
+            if is_whole
+            else context.all_gather(share, axis=0)
+            for share, is_whole in zip(shares, self.is_whole)
         ]
         self.second_pass(inputs, decision, results)
 
@@ -144,10 +138,18 @@ class SharedStep:
             share = paths.orthogonalize(
                 tf.gather(stack, own), coefficients, dtype
             )
-            shares.append(tf.cast(share, step.plan.dtype))
+            # With fewer matrices than replicas a gather would move mostly
+            # padding. Each then fills its place in a stack, and all are summed.
+            self.is_whole.append(stack.shape[0] < paths.devices)
+            share = tf.cast(share, step.plan.dtype)
+            if self.is_whole[-1]:
+                is_own = tf.range(stack.shape[0]) == replica
+                share = tf.where(is_own[:, None, None], share, 0)
+            shares.append(share)
             return stack
 
         def work() -> list[Tensor]:
+            self.is_whole.clear()
             recording = dataclasses.replace(paths, shared=record)
             step.rehearse(self.store, inputs, decision, recording)
             return shares

@@ -94,6 +94,12 @@ def share(function: Orthogonalize, ranks: Ranks) -> Orthogonalize:
         start = distributed.get_rank(ranks.group) * count
         own = stack[start : start + count]
         kind = getattr(torch, dtype)
+        if len(stack) < len(ranks):  # A gather would move mostly padding.
+            total = stack.new_zeros(stack.shape, dtype=kind)
+            if len(own):
+                total[start : start + 1] = function(own, coefficients, dtype)
+            distributed.all_reduce(total, group=ranks.group)
+            return total
         padded = stack.new_zeros((count, *stack.shape[1:]), dtype=kind)
         if len(own):
             padded[: len(own)] = function(own, coefficients, dtype)

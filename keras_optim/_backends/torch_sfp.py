@@ -1,4 +1,4 @@
-"""SFP state on torch: the same bits as `dithering`, in fewer passes."""
+"""Low-bit state on torch: the same bits as `dithering`, in place."""
 
 import functools
 from typing import Any
@@ -32,6 +32,15 @@ def to_sfp(
         return torch.maximum(stored, is_positive.view(torch.uint8)), scale
     sign = x.signbit().view(torch.uint8)
     return stored.add_(torch.minimum(sign, stored), alpha=128), scale
+
+
+@register_fast_path("_to_bfloat16", backend="torch")
+def to_bfloat16(x: Tensor, noise: dithering.Noise) -> Tensor:
+    bits = (noise.down + noise.across).bitwise_and_(dithering.NOISE_MASK)
+    bits.bitwise_right_shift_(codes.FRACTION_BITS - 16).add_(
+        x.view(torch.int32)
+    )
+    return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
 @register_fast_path("_from_sfp", backend="torch")

@@ -35,9 +35,12 @@ class Chunk:
         self.indices = [e.index for e in self.entries]
         self.layouts = [e.route.layout for e in self.entries]
         self.is_constrained = any(e.constraint for e in self.entries)
-        self.needs_scratch = self.first.rule.on_matrices or any(
-            format_.scales for format_ in self.first.formats.values()
-        )
+        stored = {f.dtype for f in self.first.formats.values()} | {
+            self.first.dtype
+        }
+        self.needs_scratch = self.first.rule.on_matrices or stored != {
+            self.first.working
+        }
         # Chunks with equal signatures can share one traced function.
         self.signature = (
             _kind(self.first),

@@ -78,7 +78,8 @@ class Format:
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the stored tensor and its scales, if it has any."""
         if self.dtype == "bfloat16":
-            return dithering.to_bfloat16(cast(x, "float32"), noise), None
+            to_bfloat16 = paths.pick("_to_bfloat16", dithering.to_bfloat16)
+            return to_bfloat16(cast(x, "float32"), noise), None
         if self.dtype == "uint8":
             to_sfp = paths.pick("_to_sfp", dithering.to_sfp)
             return to_sfp(
