@@ -13,12 +13,21 @@ from examples import two_tower
 from integration_tests import processes
 from keras_optim import Group
 from keras_optim import Muon
+from keras_optim._backends import registry
 from tests.helpers import BACKEND
 from tests.helpers import assert_close
 from tests.test_compatibility import public_objects
 
 PAGES = sorted((processes.ROOT / "docs").glob("*.md"))
 ONLY_ON = {"# JAX": "jax", "# TensorFlow": "tensorflow", "# torch": "torch"}
+
+
+@pytest.fixture(autouse=True)
+def leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        registry, "_REGISTRATIONS", list(registry._REGISTRATIONS)
+    )
 
 
 def blocks(page):
@@ -31,9 +40,8 @@ def blocks(page):
 @pytest.mark.parametrize(
     "page", filter(blocks, PAGES), ids=lambda page: page.name
 )
-def test_the_manual_s_code(page, tmp_path, monkeypatch):
+def test_the_manual_s_code(page):
     """A page may take a small `model`, and `x` and `y`, for granted."""
-    monkeypatch.chdir(tmp_path)
     names = ["item_embedding", "qkv", "head"]
     stack = [
         keras.layers.Embedding(50, 6, name=names[0]),
@@ -52,15 +60,8 @@ def test_the_manual_s_code(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", public_objects())
-def test_every_public_name_has_an_example_that_runs(
-    name, tmp_path, monkeypatch
-):
-    from keras_optim._backends import registry
+def test_every_public_name_has_an_example_that_runs(name):
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        registry, "_REGISTRATIONS", list(registry._REGISTRATIONS)
-    )
     names = {"keras": keras, "np": np} | {
         x: getattr(keras_optim, x) for x in keras_optim.__all__
     }
