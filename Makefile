@@ -10,6 +10,11 @@ demo_jax := jax
 demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
+# Tests spend most of their time compiling, and this makes that three times as
+# fast. XLA's graph passes stay on. `package` runs with the default flags.
+FLAGS_jax := --xla_backend_optimization_level=0 \
+	--xla_cpu_use_fusion_emitters=false
+
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 .PHONY: demo test lint format bench quality finetune package hub oldest \
@@ -20,8 +25,8 @@ demo: $(DEMO)/ready
 
 # The longest jobs come first.
 test: lint .venv-hub/ready .venv-oldest/ready
-	$(MAKE) -j$(JOBS) --keep-going --output-sync \
-		$(UNIT) $(INTEGRATION) package hub oldest
+	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync \
+		$(foreach b,$(BACKENDS),unit-$b integration-$b) package hub oldest
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -33,10 +38,11 @@ format: .venv/ready
 	$(BIN)/ruff format .
 
 $(UNIT): unit-%: .venv/ready
-	KERAS_BACKEND=$* $(PYTEST) tests
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) tests
 
 $(INTEGRATION): integration-%: .venv/ready
-	KERAS_BACKEND=$* $(PYTEST) integration_tests/test_*.py
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
+		$(PYTEST) integration_tests/test_*.py
 
 package: .venv/ready
 	KERAS_BACKEND=jax $(PYTEST) integration_tests/package

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -22,6 +23,9 @@ def pytest_collection_modifyitems(config, items):
 def fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
+    # Compiled functions pile up, and every collection would walk them again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])

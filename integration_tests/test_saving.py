@@ -78,7 +78,11 @@ def test_resume_in_a_new_process_and_on_another_backend(tmp_path):
     ]
     processes.run_together(
         [
-            (["-c", RESUME, tmp_path, tmp_path / name], {"KERAS_BACKEND": name})
+            (
+                ["-c", RESUME, tmp_path, tmp_path / name],
+                {"KERAS_BACKEND": name}
+                | ({} if name == BACKEND else {"XLA_FLAGS": ""}),
+            )
             for name in (BACKEND, other)
         ]
     )

@@ -74,7 +74,7 @@ def test_equals_keras(name, options, fast_path):
 @pytest.mark.parametrize("name", DROP_INS[:-1])
 def test_resumes_from_the_state_of_keras_s_class(name):
     series = gradient_series(SHAPES, 6)
-    ours, theirs = pair(name, use_ema=True, ema_momentum=0.5)
+    ours, theirs = pair(name, False, use_ema=True, ema_momentum=0.5)
     theirs.steps(series[:3])
     for variable, value in zip(ours.variables, theirs.weights):
         variable.assign(value)

@@ -102,7 +102,8 @@ def test_gradients_whose_squares_overflow_are_clipped(clip, fast_path):
 def test_each_group_decays_at_its_own_rate():
     def decayed(cls, **options):
         run = Run(
-            cls(0.5, **options), [np.ones((2, 2)), np.ones((2, 2)), np.ones(2)]
+            cls(0.5, fast_path=False, **options),
+            [np.ones((2, 2)), np.ones((2, 2)), np.ones(2)],
         )
         return [
             -u.mean()
