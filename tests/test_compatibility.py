@@ -67,11 +67,12 @@ def test_a_stored_model_loads_whole_and_resumes(name):
     with h5py.File(
         io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5"))
     ) as file:
-        stored = {
-            key: x[()].tobytes() for key, x in file["optimizer/vars"].items()
-        }
+        stored = {key: x[()] for key, x in file["optimizer/vars"].items()}
     del stored["manifest"]
-    assert stored == {key: loaded[key].tobytes() for key in stored}
+    # The counter is int64 on TensorFlow, and int32 elsewhere.
+    assert stored.pop("iterations") == loaded["iterations"]
+    for key, value in stored.items():
+        assert value.tobytes() == loaded[key].tobytes(), key
     truth = np.load(path.with_suffix(".npz")).values()
     # SOAP's bases, and low-bit rounding, magnify the backends' differences.
     assert_close(fixtures.advance(model, range(3, 6)), truth, 2e-3)

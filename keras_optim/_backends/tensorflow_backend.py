@@ -117,8 +117,7 @@ class TensorFlowBackend(base.Backend):
                 tf.debugging.Assert(~bad_index, [step.bad_index_message])
         key = id(store.copies[id(step.calls)])
         if key not in step.compiled:
-            # A constraint of the user's may use operations that XLA lacks.
-            compile_ = step.paths.compile if _is_stock(step) else lambda f: f
+            compile_ = step.paths.compile if _suits_xla(step) else lambda f: f
             if replicas.shares_work(step):
                 step.compiled[key] = replicas.SharedStep(step, store, compile_)
             else:
@@ -176,8 +175,11 @@ class TensorFlowBackend(base.Backend):
         return tf.math.unsorted_segment_sum(values, places, count)
 
 
-def _is_stock(step: Any) -> bool:
-    """Whether every constraint is one of Keras's own."""
+def _suits_xla(step: Any) -> bool:
+    # XLA's eigensolver stops at float32's precision.
+    if step.plan.dtype == "float64" and "soap" in step.plan.rules:
+        return False
+    # A constraint of the user's may use operations that XLA lacks.
     stock = tuple(vars(keras.constraints).values())
     constraints = [entry.constraint for entry in step.plan.entries]
     return all(c is None or type(c) in stock for c in constraints)
