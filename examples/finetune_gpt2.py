@@ -1,6 +1,6 @@
 """Fine-tunes GPT-2 with Muon and 8-bit state, resumes, and exports SFP weights.
 
-It needs KerasHub, `huggingface_hub`, `tokenizers` and the network: run it with
+It needs KerasHub, `huggingface_hub`, `tokenizers<1` and the network: run it by
 `make finetune`. The text is the language reference that ships with Python.
 """
 

@@ -169,7 +169,8 @@ class SharedStep:
         def replay(
             stack: Tensor, coefficients: Coefficients, dtype: str
         ) -> Tensor:
-            return next(pending)[: stack.shape[0]]
+            # A gather between workers has no static shape.
+            return tf.reshape(next(pending)[: stack.shape[0]], stack.shape)
 
         replaying = dataclasses.replace(self.step.paths, shared=replay)
         self.step.finish(self.store, inputs, decision, replaying)
