@@ -170,6 +170,10 @@ class Backend:
     def is_mutable(self, tensor: Tensor) -> bool:
         return False
 
+    def is_purged(self, variable: Variable) -> bool:
+        """Whether a trainer has taken the value out of `variable`."""
+        return False
+
     def is_readable(self, variable: Variable) -> bool:
         """Whether Python can get the value of `variable` now."""
         return True

@@ -116,12 +116,14 @@ class JaxBackend(base.Backend):
         for i, value in step.compiled["step"](values, inputs).items():
             step.variables[i].assign(value)
 
+    def is_purged(self, variable: Variable) -> bool:
+        value = internals.storage_of(variable)
+        return value is None or value.is_deleted()
+
     def is_readable(self, variable: Variable) -> bool:
-        # `fit` takes the values out of the variables, and donates them.
-        if internals.storage_of(variable) is None:
+        if self.is_purged(variable):
             return False
-        value = variable.value
-        return not isinstance(value, jax.core.Tracer) and not value.is_deleted()
+        return not isinstance(variable.value, jax.core.Tracer)
 
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, jax.Array)

@@ -51,7 +51,9 @@ class Clipper:
     def without_statistics(self, each: Tensor) -> Tensor:
         """Zeroes the norms of float8 statistics, which are not gradients."""
         counts = [not entry.is_overwritten for entry in self.entries]
-        return each if all(counts) else ops.where(counts, each, 0.0)
+        if all(counts):
+            return each
+        return ops.where(ops.convert_to_tensor(counts), each, 0.0)
 
     def with_decay(
         self,

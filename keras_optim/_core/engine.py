@@ -1,6 +1,7 @@
 """An optimizer's working parts: building the plan, and running steps on it."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,6 +88,17 @@ class Engine:
                     saved.restore_state(self.plan, saved.pair(self.plan))
             saved.restore_counters(self.optimizer)
             self.reported = int(to_numpy(self.optimizer.skipped_steps))
+
+    def report_skips(self) -> None:
+        total = int(to_numpy(self.optimizer.skipped_steps))
+        count, self.reported = total - self.reported, total
+        if count > 0:
+            warnings.warn(
+                f"{type(self.optimizer).__name__} skipped {count} "
+                f"step{'s' * (count > 1)} of this run, for gradients that were "
+                "not finite, a row index out of range, or `skip=`.",
+                stacklevel=3,
+            )
 
     def current_routes(self) -> SavedRoutes | None:
         if self.plan is None:

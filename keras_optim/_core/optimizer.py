@@ -32,7 +32,6 @@ from keras_optim._routing.group import check_groups
 from keras_optim._routing.route import Record
 from keras_optim._routing.router import Router
 from keras_optim._routing.selection import Selection
-from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -280,22 +279,15 @@ class Optimizer(internals.KerasOptimizer):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Ends a run: puts the averages into `var_list`, and reports skips."""
         plan = self._engine.plan
-        if plan is None:
+        # JAX's `fit` also calls this after an error, with the variables empty.
+        if plan is None or BACKEND.is_purged(self.skipped_steps):
             return
         if self.use_ema:
             for index in self._positions_of(var_list):
                 if index is not None:
                     averaging.overwrite(BACKEND.store(), plan.entries[index])
         if BACKEND.is_readable(self.skipped_steps):
-            total = int(to_numpy(self.skipped_steps))
-            count, self._engine.reported = total - self._engine.reported, total
-            if count > 0:
-                warnings.warn(
-                    f"{type(self).__name__} skipped {count} "
-                    f"step{'s' * (count > 1)} of this run, for gradients that "
-                    "were not finite, a row index out of range, or `skip=`.",
-                    stacklevel=2,
-                )
+            self._engine.report_skips()
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state, by key."""
