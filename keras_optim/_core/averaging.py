@@ -41,8 +41,9 @@ def overwrite(store: Store, entry: Entry) -> None:
 
 
 def refresh(store: Store, entry: Entry) -> None:
-    """Until its first copy, fills the average's variable with the weight."""
-    store.write(entry.state[AVERAGE], _average(store, entry))
+    """Copies the weight, if it is frozen or has no average yet."""
+    value_of = _exact_weight if entry.is_frozen else _average
+    store.write(entry.state[AVERAGE], ops.copy(value_of(store, entry)))
 
 
 @contextlib.contextmanager

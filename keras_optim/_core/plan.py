@@ -124,12 +124,9 @@ class Plan:
                     internals.layout_like(entry.weight, shape),
                 )
 
-    def variables(self) -> list[Variable]:
-        """The weights and all state that the plan holds."""
-        clocks = [v for clock in self.clocks.values() for v in clock.values()]
-        return clocks + [
-            v for e in self.entries for v in (e.weight, *e.state.values())
-        ]
+    def state(self) -> list[Variable]:
+        """All variables that the plan has created."""
+        return [variable for variable, _ in self.starts]
 
 
 class _Overwrite(rules.Rule):

@@ -89,14 +89,17 @@ class Step:
                 self.periods["overwrite"] = optimizer.ema_overwrite_frequency
 
         self.present = [plan.entries[i] for i in present]
-        self.unfrozen = [e for e in plan.entries if not e.is_frozen]
+        given = set(present)
+        # A weight that was frozen is out of reach of a stateless step.
+        self.unfrozen = [
+            e for e in plan.entries if e.index in given or not e.is_frozen
+        ]
         self.chunks = chunks.group(self.present, paths)
         # An earlier micro-batch may have had the gradient that this one lacks.
         self.absent = []
         if self.micro_batches:
-            given = set(present)
             self.absent = [e for e in self.unfrozen if e.index not in given]
-        self.stepped = plan.variables()
+        self.stepped = plan.state() + [e.weight for e in self.unfrozen]
         self.variables: list[Variable] = [
             self.calls,
             self.skipped,
@@ -156,7 +159,7 @@ class Step:
         paths: FastPaths | None = None,
     ) -> None:
         """Clips, updates and averages if an update is due; counts the call."""
-        flags, entries = decision.flags, self.plan.entries
+        flags = decision.flags
         store.when(
             flags["update"],
             functools.partial(self._update, store, inputs, decision, paths),
@@ -165,7 +168,7 @@ class Step:
 
         def blend() -> None:
             warm = decision.context.number > self.ema_start
-            for entry in entries:
+            for entry in self.unfrozen:
                 averaging.blend(
                     store, entry, inputs.shared["ema_momentum"], warm
                 )
