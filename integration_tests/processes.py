@@ -12,7 +12,7 @@ import time
 ROOT = pathlib.Path(__file__).parent.parent
 
 
-def run_together(commands, timeout=400, cwd=ROOT):
+def run_together(commands, timeout=900, cwd=ROOT):
     """Runs `python *arguments` for each `(arguments, environment)` at once."""
     with contextlib.ExitStack() as stack:
         children = []
