@@ -26,20 +26,25 @@ class OptimizerMonitor(keras.callbacks.Callback):
     def on_train_batch_end(
         self, batch: int, logs: dict[str, Any] | None = None
     ) -> None:
-        self._add_to(logs)
+        self._add_to(logs, ends_epoch=False)
 
     def on_epoch_end(
         self, epoch: int, logs: dict[str, Any] | None = None
     ) -> None:
-        self._add_to(logs)
+        self._add_to(logs, ends_epoch=True)
 
-    def _add_to(self, logs: dict[str, Any] | None) -> None:
+    def _add_to(self, logs: dict[str, Any] | None, ends_epoch: bool) -> None:
         if logs is not None:
             optimizer = self._optimizer()
             logs["gradient_norm"] = float(to_numpy(optimizer._gradient_norm))
             logs["skipped_steps"] = int(to_numpy(optimizer.skipped_steps))
-            rate = keras.ops.convert_to_tensor(optimizer.learning_rate)
-            logs["learning_rate"] = float(to_numpy(rate).item())
+            # Run eagerly, a schedule can take longer than a training step.
+            is_schedule = optimizer._settings.values[
+                "learning_rate"
+            ].is_function
+            if ends_epoch or not is_schedule:
+                rate = keras.ops.convert_to_tensor(optimizer.learning_rate)
+                logs["learning_rate"] = float(to_numpy(rate).item())
 
     def _optimizer(self) -> Optimizer:
         optimizer = self.model.optimizer
