@@ -33,6 +33,12 @@ def replay(run, step, grads, expected, tolerance=1e-5, **kwargs):
         np.testing.assert_allclose(actual, truth, rtol=0, atol=tolerance)
 
 
+def replay_sparse(run, case):
+    for step in case["steps"]:
+        gradient = SparseRows(step["indices"], step["values"])
+        replay(run, step, [gradient], [step["weights"]])
+
+
 def paddle_adamw(hyper, **options):
     return AdamW(
         hyper["learning_rate"],
@@ -84,13 +90,7 @@ def test_paddle_sparse_adam(case, fast_path):
         paddle_adamw(case["hyper"], lazy=lazy, fast_path=fast_path),
         [case["init"]],
     )
-    for step in case["steps"]:
-        replay(
-            run,
-            step,
-            [SparseRows(step["indices"], step["values"])],
-            [step["weights"]],
-        )
+    replay_sparse(run, case)
 
 
 @cases("order_mxnet")
@@ -160,15 +160,11 @@ def fbgemm_run(case, **options):
 )
 def test_fbgemm_rowwise(case, fast_path):
     run = fbgemm_run(case, fast_path=fast_path)
-    for step in case["steps"]:
-        replay(
-            run,
-            step,
-            [SparseRows(step["indices"], step["values"])],
-            [step["weights"]],
-        )
+    replay_sparse(run, case)
     np.testing.assert_allclose(
-        array(run.optimizer.variables[-1]), step["accumulator"], atol=1e-5
+        array(run.optimizer.variables[-1]),
+        case["steps"][-1]["accumulator"],
+        atol=1e-5,
     )
 
 

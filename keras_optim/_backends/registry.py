@@ -144,10 +144,10 @@ class FastPaths:
 
     def inline(self, function: Function) -> Function:
         """Traces `function` once per shape, however often a step calls it."""
-        return self.functions.get("_inline", lambda same: same)(function)
+        return self.pick("_inline", lambda same: same)(function)
 
     def compile(self, function: Function) -> Function:
-        return self.functions.get("_compile", lambda same: same)(function)
+        return self.pick("_compile", lambda same: same)(function)
 
     def kernel(self, rule: Any) -> Callable[..., Any] | None:
         """The fast path that replaces `rule` and its decay, if there is one."""
@@ -165,7 +165,7 @@ class FastPaths:
     def orthogonalize(
         self, stack: Tensor, coefficients: Coefficients, dtype: str
     ) -> Tensor:
-        function = self.shared or self.functions.get(
+        function = self.shared or self.pick(
             "orthogonalize", newton_schulz.plain
         )
         result = function(stack, coefficients, dtype)
