@@ -3,7 +3,9 @@
 import inspect
 import io
 import pathlib
+import pickle
 import pkgutil
+import shutil
 import zipfile
 
 import h5py
@@ -15,6 +17,7 @@ import keras_optim
 from keras_optim._core import settings
 from keras_optim._core.optimizer import Optimizer
 from tests import fixtures
+from tests.fixtures import checkpoints
 from tests.helpers import assert_close
 from tests.helpers import assert_same
 from tests.helpers import saved_state
@@ -59,10 +62,8 @@ def test_public_names_and_signatures():
     assert [m for m in modules if not m.startswith("_")] == ["callbacks", "sfp"]
 
 
-@pytest.mark.parametrize("name", fixtures.CASES)
-def test_a_stored_model_loads_whole_and_resumes(name):
+def assert_holds_the_stored_state(model, name):
     path = fixtures.FOLDER / f"{name}.keras"
-    model = keras.saving.load_model(path)
     loaded = saved_state(model.optimizer)
     with h5py.File(
         io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5"))
@@ -73,9 +74,55 @@ def test_a_stored_model_loads_whole_and_resumes(name):
     assert stored.pop("iterations") == loaded["iterations"]
     for key, value in stored.items():
         assert value.tobytes() == loaded[key].tobytes(), key
-    truth = np.load(path.with_suffix(".npz")).values()
+
+
+@pytest.mark.parametrize("name", fixtures.CASES)
+def test_a_stored_model_loads_whole_and_resumes(name):
+    model = keras.saving.load_model(fixtures.FOLDER / f"{name}.keras")
+    assert_holds_the_stored_state(model, name)
+    assert_resumes(model, name)
+
+
+def assert_resumes(model, name):
+    truth = np.load(fixtures.FOLDER / f"{name}.npz").values()
     # SOAP's bases, and low-bit rounding, magnify the backends' differences.
     assert_close(fixtures.advance(model, range(3, 6)), truth, 2e-3)
+
+
+def read_orbax(model, folder, name):
+    model.load_weights(folder)
+
+
+def read_tf(model, folder, name):
+    checkpoints.tf_checkpoint(model).read(f"{folder}/run").assert_consumed()
+
+
+def read_list(model, folder, name):
+    stored = keras.saving.load_model(
+        fixtures.FOLDER / f"{name}.keras", compile=False
+    )
+    model.set_weights(stored.get_weights())
+    values = pickle.loads((folder / "variables.pickle").read_bytes())
+    assert len(values) == len(model.optimizer.variables)
+    model.optimizer.set_weights(values)
+
+
+@pytest.mark.parametrize("name", fixtures.CASES)
+@pytest.mark.parametrize(
+    "read",
+    [
+        pytest.param(read_orbax, marks=pytest.mark.backend("jax")),
+        pytest.param(read_tf, marks=pytest.mark.backend("tensorflow")),
+        read_list,
+    ],
+)
+def test_a_checkpoint_by_path_or_position_loads_whole(name, read, tmp_path):
+    form = read.__name__.removeprefix("read_")
+    shutil.unpack_archive(fixtures.FOLDER / f"{name}.{form}.zip", tmp_path)
+    model = fixtures.compiled(name)
+    read(model, tmp_path, name)
+    assert_holds_the_stored_state(model, name)
+    assert_resumes(model, name)
 
 
 def test_a_stored_weight_file_loads():
