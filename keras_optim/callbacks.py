@@ -1,5 +1,5 @@
 """Keras callbacks."""
 
-from keras_optim._core.monitor import OptimizerMonitor
+from keras_optim._api.monitor import OptimizerMonitor
 
 __all__ = ["OptimizerMonitor"]

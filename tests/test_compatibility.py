@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim._core import settings
-from keras_optim._core.optimizer import Optimizer
+from keras_optim._api import arguments as settings
+from keras_optim._api.optimizer import Optimizer
 from tests import fixtures
 from tests.fixtures import checkpoints
 from tests.helpers import assert_close

@@ -123,9 +123,9 @@ def test_the_triton_kernel(check):
 def test_a_faulty_triton_kernel_warns_once_and_is_dropped(fault, monkeypatch):
     import torch
 
-    from keras_optim._backends import torch_kernels
-    from keras_optim._backends import torch_symmetric
-    from keras_optim._backends import triton_kernel
+    from keras_optim._backends.torch import kernels as torch_kernels
+    from keras_optim._backends.torch import products as torch_symmetric
+    from keras_optim._backends.torch import symmetric_kernel as triton_kernel
 
     def faulty(x, *_):
         if fault == "cannot build":

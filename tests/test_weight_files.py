@@ -8,7 +8,7 @@ from safetensors import numpy as safetensors
 
 from keras_optim import load_weights
 from keras_optim import save_weights
-from keras_optim._compression import weight_files
+from keras_optim._saving import weight_files
 from tests.helpers import assert_same
 from tests.helpers import vectors
 

@@ -6,9 +6,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from keras_optim._backends import torch_kernels
-from keras_optim._backends import torch_symmetric
-from keras_optim._backends import triton_kernel
+from keras_optim._backends.torch import kernels as torch_kernels
+from keras_optim._backends.torch import products as torch_symmetric
+from keras_optim._backends.torch import symmetric_kernel as triton_kernel
 from keras_optim._linalg import newton_schulz
 from tests.helpers import relative_error
 from tests.references.rules import CLASSIC

@@ -4,13 +4,13 @@ import importlib
 
 import keras
 
-from keras_optim._backends.base import Backend
+from keras_optim._contracts.backend import Backend
 
 
 def _load(name: str) -> Backend:
     if name not in ("jax", "tensorflow", "torch"):
         return Backend()
-    return importlib.import_module(f"{__name__}.{name}_backend").BACKEND
+    return importlib.import_module(f"{__name__}.{name}.backend").BACKEND
 
 
 BACKEND = _load(keras.backend.backend())

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._backends.base import Backend
-from keras_optim._backends.base import Function
+from keras_optim._contracts.backend import Backend
+from keras_optim._contracts.backend import Function
 from keras_optim._linalg import newton_schulz
 from keras_optim._tensors import shape_of
 from keras_optim._types import Coefficients

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from keras import ops
 
-from keras_optim._routing.layout import cut
-from keras_optim._routing.layout import glue
+from keras_optim._contracts.view import cut
+from keras_optim._contracts.view import glue
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import larger

@@ -5,15 +5,15 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import passed
-from keras_optim._routing.layout import Layout
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Tensor
 
@@ -24,11 +24,11 @@ class AdadeltaRule(Rule):
     is_entangled = True
     keras_order = (("velocity", "delta_velocity"),)
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         return {"velocity": Slot("squared"), "delta_velocity": Slot("squared")}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         rho, epsilon = hyper.rho, hyper.epsilon
         v = rho * state["velocity"] + (1 - rho) * gradient * gradient

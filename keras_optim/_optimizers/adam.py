@@ -5,17 +5,17 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
-from keras_optim._routing.layout import Layout
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import larger
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Scalar
@@ -34,7 +34,7 @@ class AdamRule(Rule):
         self.shared_clock = options.use_global_beta_pow
         self.lazy = options.lazy
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         slots = {"momentum": Slot("signed"), "velocity": Slot("squared")}
         return slots | (
             {"max_velocity": Slot("squared")} if self.amsgrad else {}
@@ -55,7 +55,7 @@ class AdamRule(Rule):
         }
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         beta_1, beta_2 = hyper.beta_1, hyper.beta_2
         m = beta_1 * state["momentum"] + (1 - beta_1) * gradient

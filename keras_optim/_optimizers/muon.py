@@ -10,20 +10,20 @@ import keras
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
+from keras_optim._contracts.view import cut
+from keras_optim._contracts.view import glue
 from keras_optim._linalg import coefficients
 from keras_optim._linalg import newton_schulz
-from keras_optim._routing.layout import Layout
-from keras_optim._routing.layout import cut
-from keras_optim._routing.layout import glue
 from keras_optim._routing.router import Router
 from keras_optim._routing.selection import check_globs
 from keras_optim._tensors import choose
@@ -56,7 +56,7 @@ class MuonRule(Rule):
         self.is_auto = options.ns_dtype == "auto"
         self.dtype = options.product_dtype(options.ns_dtype)
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         slots = {"momentum": Slot("signed")}
         if self.normuon:
             slots["neuron_velocity"] = Slot("exact", (sum(_neurons(layout)),))
@@ -67,7 +67,7 @@ class MuonRule(Rule):
         gradients: Sequence[Tensor],
         state: Columns,
         hyper: Hypers,
-        layouts: Sequence[Layout],
+        layouts: Sequence[MatrixView],
         orthogonalize: Orthogonalize,
     ) -> tuple[list[Tensor], Columns]:
         beta, layout = hyper.momentum, layouts[0]
@@ -115,12 +115,12 @@ class MuonRule(Rule):
         return f"Newton-Schulz in {self.dtype}"
 
 
-def _neurons(layout: Layout) -> list[int]:
+def _neurons(layout: MatrixView) -> list[int]:
     return [batch * fan_out for batch, _, fan_out in layout.blocks]
 
 
 def _balance_neurons(
-    blocks: Sequence[Tensor], velocity: Tensor, layout: Layout
+    blocks: Sequence[Tensor], velocity: Tensor, layout: MatrixView
 ) -> tuple[list[Tensor], Tensor]:
     """Evens out the columns of each matrix, and keeps the matrix's norm."""
 

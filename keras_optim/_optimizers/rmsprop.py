@@ -5,17 +5,17 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
-from keras_optim._routing.layout import Layout
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Tensor
 
@@ -29,7 +29,7 @@ class RMSpropRule(Rule):
         self.has_momentum = options.uses("momentum")
         self.centered = self.is_entangled = options.centered
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         slots = {"velocity": Slot("squared")}
         if self.has_momentum:
             slots["momentum"] = Slot("signed")
@@ -38,7 +38,7 @@ class RMSpropRule(Rule):
         return slots
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         rho, new = hyper.rho, {}
         if self.centered:

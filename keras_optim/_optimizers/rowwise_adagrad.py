@@ -5,17 +5,17 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
-from keras_optim._routing.layout import Layout
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import larger
 from keras_optim._tensors import per_row
 from keras_optim._tensors import reduce_rows
@@ -33,11 +33,11 @@ class RowwiseAdagradRule(Rule):
         self.start = options.initial_accumulator_value
         self.limits_norm = options.uses("max_norm")
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         return {"accumulator": Slot("exact", layout.shape[:1], self.start)}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         h = state["accumulator"] + reduce_rows(ops.mean, gradient * gradient)
         rate = hyper.learning_rate / (ops.sqrt(h) + hyper.epsilon)

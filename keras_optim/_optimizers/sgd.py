@@ -3,17 +3,17 @@
 from typing import Any
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
-from keras_optim._routing.layout import Layout
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Tensor
 
@@ -27,11 +27,11 @@ class SGDRule(Rule):
         self.has_momentum = options.uses("momentum")
         self.nesterov = options.nesterov
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         return {"momentum": Slot("signed")} if self.has_momentum else {}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         step = hyper.learning_rate * gradient
         if not self.has_momentum:

@@ -5,18 +5,18 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._core.optimizer import Optimizer
-from keras_optim._core.rule import Hypers
-from keras_optim._core.rule import Options
-from keras_optim._core.rule import Rule
-from keras_optim._core.rule import Slot
-from keras_optim._core.rule import State
-from keras_optim._core.rule import export
-from keras_optim._core.settings import Hyper
-from keras_optim._core.settings import Option
-from keras_optim._core.settings import passed
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import State
+from keras_optim._contracts.rule import export
+from keras_optim._contracts.view import MatrixView
 from keras_optim._linalg.newton_schulz import transpose
-from keras_optim._routing.layout import Layout
 from keras_optim._tensors import branch
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
@@ -38,7 +38,7 @@ class SOAPRule(Rule):
         self.frequency = options.precondition_frequency
         self.max_size = options.max_precondition_dim
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: MatrixView) -> dict[str, Slot]:
         slots = {"momentum": Slot("signed"), "velocity": Slot("squared")}
         for i, (batch, *sizes) in enumerate(layout.blocks):
             for side, n in zip(_SIDES, sizes):
@@ -68,7 +68,7 @@ class SOAPRule(Rule):
         }
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: Layout
+        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
     ) -> tuple[Tensor, State]:
         parts = {
             key: layout.split(state[key]) for key in ("momentum", "velocity")

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from keras_optim import _checks as checks
-from keras_optim._core.rule import OPTIMIZERS
+from keras_optim._contracts.rule import OPTIMIZERS
 from keras_optim._routing.selection import Selection
 
 FIELDS = (

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from keras_optim._routing.layout import Layout
+from keras_optim._contracts.view import MatrixView
 
 OVERWRITE = "overwrite"
 """The rule of float8 statistics, whose gradient is their next value."""
@@ -15,7 +15,7 @@ class Route:
 
     path: str
     rule: str
-    layout: Layout
+    layout: MatrixView
     reason: str
     learning_rate_scale: float = 1.0
     weight_decay: float | None = None
@@ -28,8 +28,8 @@ class Route:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Route":
         fields = dict(config)
-        names = [field.name for field in dataclasses.fields(Layout)]
-        layout = Layout(*(tuple(fields.pop(name)) for name in names))
+        names = [field.name for field in dataclasses.fields(MatrixView)]
+        layout = MatrixView(*(tuple(fields.pop(name)) for name in names))
         return cls(layout=layout, **fields)
 
 

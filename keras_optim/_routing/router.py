@@ -10,11 +10,11 @@ from typing import Any
 
 import keras
 
-from keras_optim._core.rule import OPTIMIZERS
+from keras_optim._contracts.rule import OPTIMIZERS
+from keras_optim._contracts.view import MatrixView
 from keras_optim._routing import by_layer
 from keras_optim._routing import by_name
 from keras_optim._routing.group import Group
-from keras_optim._routing.layout import Layout
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Named
 from keras_optim._routing.roles import Role
@@ -70,7 +70,9 @@ class Router:
         for i in self._undecayed(candidates):
             fields[i]["weight_decay"] = 0.0
         routes = [
-            Route(name.path, OVERWRITE, Layout(name.shape), "float8 statistic")
+            Route(
+                name.path, OVERWRITE, MatrixView(name.shape), "float8 statistic"
+            )
             if getattr(weight, "overwrite_with_gradient", False)
             else self._route(name, role, own)
             for weight, name, role, own in zip(
@@ -139,7 +141,7 @@ class Router:
             rule,
             _layout(weight, role, fields)
             if _is_on_matrices(rule)
-            else Layout(weight.shape),
+            else MatrixView(weight.shape),
             reason,
             fields.get("learning_rate_scale", 1.0),
             fields.get("weight_decay", decay),
@@ -150,7 +152,7 @@ def _is_on_matrices(rule: str) -> bool:
     return OPTIMIZERS[rule]._rule_class.on_matrices
 
 
-def _layout(weight: Named, role: Role, fields: dict[str, Any]) -> Layout:
+def _layout(weight: Named, role: Role, fields: dict[str, Any]) -> MatrixView:
     shape, rank = weight.shape, len(weight.shape)
 
     def refuse(problem: str) -> ValueError:
@@ -185,7 +187,9 @@ def _layout(weight: Named, role: Role, fields: dict[str, Any]) -> Layout:
             f"`splits` must cut the last axis, of {shape[-1]}, exactly"
         )
     pieces = tuple(splits) if len(splits) > 1 else ()
-    return Layout(shape, tuple(sorted(inputs)), tuple(sorted(batch)), pieces)
+    return MatrixView(
+        shape, tuple(sorted(inputs)), tuple(sorted(batch)), pieces
+    )
 
 
 def _check_has_matrix(group: Group, members: Sequence[Role]) -> None:

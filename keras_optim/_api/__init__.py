@@ -1,0 +1,1 @@
+"""The Keras class, its arguments, and what reports on it."""

@@ -1,0 +1,93 @@
+"""How a weight is read as matrices."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from keras import ops
+
+from keras_optim._types import Shape
+from keras_optim._types import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixView:
+    """A weight's shape and the meaning of its axes.
+
+    Attributes:
+        shape: The shape of the weight.
+        input_axes: Empty if the weight is not read as matrices.
+        batch_axes: Axes along which each index is a matrix of its own.
+        splits: Sizes of the pieces that the last axis is cut into, if any.
+    """
+
+    shape: Shape
+    input_axes: tuple[int, ...] = ()
+    batch_axes: tuple[int, ...] = ()
+    splits: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def _output_axes(self) -> tuple[int, ...]:
+        taken = self.input_axes + self.batch_axes
+        return tuple(a for a in range(len(self.shape)) if a not in taken)
+
+    @functools.cached_property
+    def _order(self) -> tuple[int, ...]:
+        return self.batch_axes + self.input_axes + self._output_axes
+
+    @functools.cached_property
+    def in_order(self) -> bool:
+        """Whether a piece becomes its block by a reshape alone."""
+        return self._order == tuple(range(len(self.shape)))
+
+    @functools.cached_property
+    def _pieces(self) -> list[Shape]:
+        return [(*self.shape[:-1], n) for n in self.splits or self.shape[-1:]]
+
+    @functools.cached_property
+    def blocks(self) -> tuple[Shape, ...]:
+        """`(batch, fan_in, fan_out)` for each piece."""
+        if not self.input_axes:
+            return ()
+        groups = (self.batch_axes, self.input_axes, self._output_axes)
+        return tuple(
+            tuple(math.prod(piece[a] for a in axes) for axes in groups)
+            for piece in self._pieces
+        )
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        return [(n, m) for batch, n, m in self.blocks for _ in range(batch)]
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """Turns a tensor of the weight's shape into its blocks."""
+        pieces = cut(x, self.splits, axis=-1)
+        if not self.in_order:
+            pieces = [ops.transpose(piece, self._order) for piece in pieces]
+        return [ops.reshape(p, block) for p, block in zip(pieces, self.blocks)]
+
+    def join(self, blocks: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        pieces = [
+            ops.reshape(block, [piece[a] for a in self._order])
+            for block, piece in zip(blocks, self._pieces)
+        ]
+        if not self.in_order:
+            back = [self._order.index(a) for a in range(len(self.shape))]
+            pieces = [ops.transpose(piece, back) for piece in pieces]
+        return glue(pieces, axis=-1)
+
+
+def cut(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Cuts the first or the last axis into pieces of the given sizes."""
+    if len(sizes) < 2:
+        return [x]
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[a:b] if axis == 0 else x[..., a:b] for a, b in edges]
+
+
+def glue(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """The inverse of `cut`."""
+    return pieces[0] if len(pieces) == 1 else ops.concatenate(pieces, axis)

@@ -1,1 +1,0 @@
-"""The step that every optimizer shares, and the shell around it."""

@@ -1,0 +1,1 @@
+"""What is kept for each weight, and how it is stored."""

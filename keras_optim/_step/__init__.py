@@ -1,0 +1,1 @@
+"""The step that all optimizers share. `step.py` reads in its order."""
