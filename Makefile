@@ -1,6 +1,7 @@
 PYTHON ?= python3
 KERAS_BACKEND ?= jax
 JOBS ?= 2
+GPU_BACKENDS ?= torch jax
 BACKENDS := tensorflow jax torch
 
 BIN := .venv/bin
@@ -11,22 +12,33 @@ demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
 # Tests spend most of their time compiling, and this makes that three times as
-# fast. XLA's graph passes stay on. `package` runs with the default flags.
+# fast. XLA's graph passes stay on. `default-flags` and `package` do without.
 FLAGS_jax := --xla_backend_optimization_level=0 \
 	--xla_cpu_use_fusion_emitters=false
 
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
-.PHONY: demo test lint format bench quality finetune package hub oldest \
-	$(UNIT) $(INTEGRATION)
+.PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
+	default-flags $(UNIT) $(INTEGRATION)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
 
+check: lint
+	KERAS_BACKEND=torch $(PYTEST) tests --ignore tests/gpu -m "not slow"
+
+# In the environment that is active, which has the GPU's builds and pytest.
+gpu:
+	for backend in $(GPU_BACKENDS); do \
+		KERAS_BACKEND=$$backend $(PYTHON) -m pytest -q tests \
+		--ignore tests/test_imports.py || exit 1; \
+	done
+
 # The longest jobs come first.
 test: lint .venv-hub/ready .venv-oldest/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync \
-		$(foreach b,$(BACKENDS),unit-$b integration-$b) package hub oldest
+		$(foreach b,$(BACKENDS),unit-$b integration-$b) default-flags \
+		package hub oldest
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -43,6 +55,9 @@ $(UNIT): unit-%: .venv/ready
 $(INTEGRATION): integration-%: .venv/ready
 	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
 		$(PYTEST) integration_tests/test_*.py
+
+default-flags: .venv/ready
+	KERAS_BACKEND=jax $(PYTEST) integration_tests/default_flags
 
 package: .venv/ready
 	KERAS_BACKEND=jax $(PYTEST) integration_tests/package

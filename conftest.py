@@ -4,14 +4,24 @@ import os
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+if os.environ["KERAS_BACKEND"] == "torch":
+    import torch
+
+    # Triton decides at import whether it interprets, and Keras imports it.
+    os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
+
 import keras  # noqa: E402
 import pytest  # noqa: E402
 
+from benchmarks.steppers import device_name  # noqa: E402
+
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out tests of an interface that only another backend has."""
+    """Leaves out tests of an interface that another backend or device has."""
 
     def applies(item):
+        if item.get_closest_marker("cpu") and device_name() != "CPU":
+            return False
         marker = item.get_closest_marker("backend")
         return marker is None or keras.backend.backend() in marker.args
 

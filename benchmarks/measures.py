@@ -77,16 +77,14 @@ def _products(workload: str) -> tuple[Step, float]:
     x, dtype = x / 10, ENGINE.product_dtype(keras.Variable(0.0))
     probe = keras_optim.Muon()
     probe.build([keras.Variable(np.eye(2, dtype="float32"))])
-    iterate = probe._engine.paths.functions["orthogonalize"]
+    iterate = probe._steps.kernels.iterate
     rows = ((1.5, -0.5, 0.01),) * 2
 
     def flops(n: int, m: int) -> int:
         return min(20 * m + 10 * n, 12 * m + 22 * n) * n * n
 
     total = sum(flops(*sorted(shape)) for shape in shapes(workload))
-    return lambda: steppers.wait(iterate(x, rows, dtype)), total / (
-        4 * 12 * 512**3
-    )
+    return Step(lambda: iterate(x, rows, dtype)), total / (4 * 12 * 512**3)
 
 
 def _traffic(workload: str) -> tuple[Step, float]:
@@ -139,6 +137,17 @@ def tenfold(name: str, is_ours: bool) -> list[float]:
     return [times["deep x10"] / times["deep"], first[1] / first[0]]
 
 
+def many_shapes(workload: str, is_ours: bool) -> list[float]:
+    """Muon's seconds to the first step, and the memory that it took by then."""
+    _start_compiler()
+    step = on(workload, (keras_optim if is_ours else keras.optimizers).Muon())
+    harness.reset_host_peak()
+    rest = harness.host_bytes("VmRSS")
+    first = harness.seconds(step)
+    ms = harness.interleave({"step": step}, rounds=5)["step"]
+    return [first, ms, (harness.host_bytes("VmHWM") - rest) / 2**20]
+
+
 def storage_times() -> dict[str, float]:
     times = {}
     for name, workload in (("Muon", "wide"), ("AdamW", "large")):
@@ -157,7 +166,7 @@ def memory() -> dict[str, list[int]]:
     for name in ("Muon", "AdamW"):
         for dtype in STATE_DTYPES:
             optimizer = getattr(keras_optim, name)(state_dtype=dtype)
-            scratch = steppers.temporary_bytes(on("large", optimizer))
+            scratch = steppers.scratch_bytes(on("large", optimizer))
             state = sum(
                 math.prod(v.shape) * np.dtype(v.dtype).itemsize
                 for v in optimizer.variables
@@ -196,7 +205,7 @@ def tables() -> tuple[dict[str, float], int]:
         steps[key] = steppers.keras_step(
             keras_optim.RowwiseAdagrad(), table, [gradient]
         )
-    scratch = steppers.temporary_bytes(steps["ours"])
+    scratch = steppers.scratch_bytes(steps["ours"])
     table, gradient = inputs(5_000_000)
     for_keras, for_torch = steppers.peer_gradients(gradient, 5_000_000)
     peers = {

@@ -5,6 +5,7 @@ is the peer's time over ours, so above 1 we are faster.
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,66 @@ def scaling(backends: list[str]) -> str:
     )
 
 
+def many_shapes(backends: list[str]) -> str:
+    # XLA compiles Keras's Muon tensor by tensor, so it gets fewer.
+    rows = []
+    for backend in backends:
+        workload = "2,000 tiny" if backend == "torch" else "100 tiny"
+        for label in ("Ours", "Keras"):
+            figures = measure(backend, "many_shapes", workload, label == "Ours")
+            rows.append([backend, workload, label, *figures])
+    header = [
+        "Backend",
+        "Tensors",
+        "Muon",
+        "First step (s)",
+        "Step (ms)",
+        "MiB",
+    ]
+    return table(header, rows)
+
+
+def gpu(backends: list[str]) -> str:
+    races, fits = {}, {}
+    for backend in backends:
+        run = functools.partial(harness.in_process, backend)
+        for name in ("Muon", "AdamW") if run("benchmarks.gpu:has_gpu") else ():
+            for workload in ("gpt2", "llama"):
+                races[backend, name, workload] = run(
+                    "benchmarks.gpu:race", name, workload
+                )
+            fits[backend, name] = run("benchmarks.gpu:fit", name)
+    return gpu_tables(races, fits) if races else "No backend sees a GPU."
+
+
+def gpu_tables(races: dict[Any, Any], fits: dict[Any, dict[str, float]]) -> str:
+    rows = []
+    for (backend, name, workload), race in races.items():
+        ours = race["contenders"]["ours"]["ms"]
+        for label, x in race["contenders"].items():
+            share = f"{x['limit'] / x['ms']:.0%}" if "limit" in x else None
+            rows.append(
+                [backend, f"{name}, {workload}", label, x["ms"], x["ms"] / ours]
+                + [share, x["host"], x["first"], x["scratch"] / MB]
+            )
+    header = ["Backend", "Workload", "Optimizer", "ms", "Over ours"]
+    header += ["Share of limit", "Host (ms)", "First (s)", "Scratch, MiB"]
+    whole = [
+        [*key, x["ours"], x["Keras"], ratio(x, "Keras")]
+        for key, x in fits.items()
+    ]
+    return "\n\n".join(
+        [
+            ", ".join({race["device"] for race in races.values()}),
+            table(header, rows),
+            table(
+                ["Backend", "`fit`", "Ours (ms)", "Keras (ms)", "vs Keras"],
+                whole,
+            ),
+        ]
+    )
+
+
 def memory(backends: list[str]) -> str:
     # No allocator then keeps freed blocks, so the peak is a step's own.
     prompt_free = {
@@ -196,8 +257,10 @@ def sparse(backends: list[str]) -> str:
 SECTIONS: dict[str, Callable[[list[str]], str]] = {
     section.__name__: section
     for section in (
+        gpu,
         steps,
         first_call,
+        many_shapes,
         accumulation,
         sparse,
         memory,

@@ -1,6 +1,8 @@
 """One optimizer step on fixed gradients, run as each backend's trainer does."""
 
+import dataclasses
 import importlib.util
+import itertools
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +13,39 @@ import numpy as np
 from benchmarks import harness
 
 BACKEND = keras.backend.backend()
-Step = Callable[[], Any]
+TORCH_LEADERS = {
+    "Muon": ("gram-newton-schulz", "gram_newton_schulz"),
+    "AdamW": ("FlashOptim", "flashoptim"),
+}
 
 WORKLOADS = {
     "wide": (2, 512),
     "deep": (24, 96),
     "large": (4, 768),
     "deep x10": (240, 96),
+    "gpt2": (12, 768),
 }
 """The number of transformer blocks, and their width."""
 
 
+@dataclasses.dataclass
+class Step:
+    """A call returns once the device has finished, and `launch` at once."""
+
+    launch: Callable[[], Any]
+    scratch: Callable[[], int] | None = None
+
+    def __call__(self) -> None:
+        wait(self.launch())
+
+
 def shapes(workload: str) -> list[tuple[int, int]]:
+    if workload == "llama":
+        attention = [(2048, 2048), (2048, 512)] * 2
+        return (attention + [(2048, 8192)] * 2 + [(8192, 2048)]) * 4
+    if workload in ("2,000 tiny", "100 tiny"):  # Two tensors of each shape.
+        count = int(workload.split()[0].replace(",", "")) // 2
+        return [(2 + i % 40, 2 + i // 40) for i in range(count)] * 2
     blocks, d = WORKLOADS[workload]
     return ([(d, d)] * 4 + [(d, 4 * d), (4 * d, d)]) * blocks
 
@@ -88,8 +111,12 @@ def keras_step(
     weights: Sequence[Any],
     gradients: Sequence[Any],
     xla: bool = True,
+    other_gradients: Sequence[Any] | None = None,
 ) -> Step:
-    """Builds a Keras optimizer, ours or not, on variables of these values."""
+    """Builds a Keras optimizer, ours or not, on variables of these values.
+
+    On torch, every second step takes `other_gradients`, if there are any.
+    """
     variables = [
         keras.Variable(w, name=f"matrix_{i}") for i, w in enumerate(weights)
     ]
@@ -111,25 +138,29 @@ def keras_step(
             optimizer.apply(g, variables)
 
         apply = tf.function(function, jit_compile=xla, autograph=False)
-        return lambda: wait(apply(gradients))
+        return Step(lambda: apply(gradients))
     import torch
 
-    return torch.no_grad()(lambda: wait(optimizer.apply(gradients, variables)))
+    series = itertools.cycle([gradients, other_gradients or gradients])
+    return Step(
+        torch.no_grad()(lambda: optimizer.apply(next(series), variables))
+    )
 
 
 def native_step(
     name: str, weights: list[Any], gradients: Sequence[Any]
 ) -> Step | None:
-    """The backend's own "Muon", "AdamW" or "Adagrad", if it has one."""
+    """The backend's own "Muon", "AdamW" or "Adagrad", if it has one.
+
+    On torch, it may also be one of `TORCH_LEADERS`.
+    """
     if BACKEND == "torch":
         import torch
 
         parameters = [torch.nn.Parameter(weight) for weight in weights]
         for parameter, gradient in zip(parameters, gradients):
             parameter.grad = gradient
-        options = {"fused": True} if name == "AdamW" else {}
-        optimizer = getattr(torch.optim, name)(parameters, lr=1e-3, **options)
-        return lambda: wait(optimizer.step())
+        return Step(_torch_optimizer(name, parameters).step)
     if (
         BACKEND != "jax"
         or name == "Adagrad"
@@ -148,14 +179,33 @@ def native_step(
     return _jax_step(function, (weights, rule.init(weights)), gradients)
 
 
+def _torch_optimizer(name: str, parameters: list[Any]) -> Any:
+    import torch
+
+    if name == "FlashOptim":
+        import flashoptim
+
+        return flashoptim.FlashAdamW(parameters, master_weight_bits=None)
+    if name == "gram-newton-schulz":
+        import gram_newton_schulz
+
+        return gram_newton_schulz.Muon(
+            parameters,
+            ns_use_kernels=True,
+            gram_newton_schulz_restart_iterations=[2],
+        )
+    options = {"fused": True} if name == "AdamW" else {}
+    return getattr(torch.optim, name)(parameters, lr=1e-3, **options)
+
+
 def add_in_place(x: Any, y: Any) -> Step:
     """`x += y`, which nothing but memory bandwidth limits."""
     if BACKEND == "jax":
         return _jax_step(lambda a, b: a + b, x, y)
     if BACKEND == "tensorflow":
         variable = keras.Variable(x).value
-        return lambda: wait(variable.assign_add(y, read_value=False))
-    return lambda: wait(x.add_(y))
+        return Step(lambda: variable.assign_add(y, read_value=False))
+    return Step(lambda: x.add_(y))
 
 
 def peer_gradients(rows: Any, count: int) -> tuple[Any, Any]:
@@ -175,7 +225,17 @@ def peer_gradients(rows: Any, count: int) -> tuple[Any, Any]:
     return gradient.to_dense(), gradient
 
 
-def temporary_bytes(step: Step) -> int:
+def reserved_bytes() -> int:
+    """What torch holds on a GPU, once it has given back what it can."""
+    if BACKEND != "torch":
+        return 0
+    import torch
+
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def scratch_bytes(step: Step) -> int:
     """How far one warm step lifts memory above its level at rest."""
     step()
     step()
@@ -184,11 +244,8 @@ def temporary_bytes(step: Step) -> int:
         rest = harness.host_bytes("VmRSS")
         step()
         return harness.host_bytes("VmHWM") - rest
-    if BACKEND == "jax":  # Its peak cannot be reset, so this is an upper bound.
-        import jax
-
-        stats = jax.devices()[0].memory_stats()
-        return stats["peak_bytes_in_use"] - stats["bytes_in_use"]
+    if step.scratch:  # JAX cannot reset its peak, but XLA tells its needs.
+        return step.scratch()
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
@@ -208,9 +265,13 @@ def _jax_step(function: Callable[..., Any], state: Any, gradients: Any) -> Step:
 
     jitted = jax.jit(function, donate_argnums=0)
 
-    def step() -> None:
+    def launch() -> Any:
         nonlocal state
         state = jitted(state, gradients)
-        wait(state)
+        return state
 
-    return step
+    def scratch() -> int:
+        compiled = jitted.lower(state, gradients).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    return Step(launch, scratch)

@@ -5,6 +5,7 @@ below and saves what the test compares.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -15,11 +16,14 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
 from keras_optim._backends import BACKEND as ENGINE
+from tests import lars  # noqa: F401 (registers its rule)
 from tests.helpers import BACKEND
 from tests.helpers import array
+from tests.helpers import path_of
 
 BATCH, STEPS = 8, 6
 SCENARIOS = {
@@ -33,6 +37,15 @@ SCENARIOS = {
     "sfp8": {
         "state_dtype": "sfp8",
         "groups": [Group("table", rule="rowwise_adagrad")],
+    },
+    # Rules that see entries, whole tensors and rows, and no Muon.
+    "others": {
+        "clipnorm": 0.1,
+        "groups": [
+            Group("hidden_[01]", rule="lars"),
+            Group("hidden_2", rule="rmsprop", options={"centered": True}),
+            Group("table", options={"lazy": True}),
+        ],
     },
 }
 
@@ -51,10 +64,12 @@ def build(scenario):
             for w in model.weights
         ]
     )
-    optimizer = Muon(
-        0.01, epsilon=1e-3, ns_dtype="float32", **SCENARIOS[scenario]
+    make = (
+        AdamW
+        if scenario == "others"
+        else functools.partial(Muon, ns_dtype="float32")
     )
-    model.compile(optimizer, "mse")
+    model.compile(make(0.01, epsilon=1e-3, **SCENARIOS[scenario]), "mse")
     return model
 
 
@@ -202,7 +217,7 @@ def run_scenario(devices, scenario, load=None, save=None):
             ],
             "hashes": hashes,
             "skipped": int(devices.copies(model.optimizer.skipped_steps)[0]),
-            "fast_path": model.optimizer._engine.describe(),
+            "fast_path": path_of(model.optimizer),
             "misplaced": misplaced_state(model.optimizer),
         }
 
@@ -217,10 +232,10 @@ def misplaced_state(optimizer):
 
     return [
         v.path
-        for entry in optimizer._engine.plan.entries
-        for v in entry.state.values()
-        if v.shape == entry.weight.shape
-        and not alike(v.value, entry.weight.value)
+        for parameter in optimizer._steps.plan.parameters
+        for v in parameter.state.values()
+        if v.shape == parameter.weight.shape
+        and not alike(v.value, parameter.weight.value)
     ]
 
 

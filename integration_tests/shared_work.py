@@ -13,6 +13,7 @@ from keras_optim import Muon
 from keras_optim import register_fast_path
 from tests.helpers import BACKEND
 from tests.helpers import array
+from tests.helpers import path_of
 
 
 def deep_variables():
@@ -33,12 +34,6 @@ def check_share_of_work(devices):
 
     with devices.scope():
         variables, optimizer = deep_variables(), Muon()
-        # One trace may serve several chunks, which would hide their work.
-        from keras_optim._backends import registry
-
-        registry._REGISTRATIONS[:] = [
-            r for r in registry._REGISTRATIONS if r.operation != "_inline"
-        ]
         optimizer.build(variables)
 
         def step():
@@ -117,10 +112,10 @@ def check_torch_ranks(rank):
     copies = [torch.empty_like(weight) for _ in range(4)]
     torch.distributed.all_gather(copies, weight)
     assert all(torch.equal(weight, copy) for copy in copies)
-    assert "4 devices" in optimizer._engine.describe()
+    assert "4 devices" in path_of(optimizer)
     assert int(array(step(wrap, skip=rank == 2)[0].skipped_steps)) == 1
     if rank == 0:  # A model of this rank's own: a collective would hang.
-        assert "devices" not in step(lambda model: model)[0]._engine.describe()
+        assert "devices" not in path_of(step(lambda model: model)[0])
 
 
 if __name__ == "__main__":

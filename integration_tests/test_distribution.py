@@ -10,7 +10,7 @@ from tests.helpers import BACKEND
 from tests.helpers import assert_close
 
 # Rounding noise can tip an entry of 8-bit state into the next code.
-TOLERANCES = {"everything": 1e-3, "sfp8": 1e-2}
+TOLERANCES = {"everything": 1e-3, "sfp8": 1e-2, "others": 1e-3}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -85,10 +85,8 @@ def test_equals_one_device(
         )
         assert len({h for rank in ranks for h in rank[name]["hashes"]}) == 1
         assert (result["skipped"], result["misplaced"]) == (1, [])
-        assert (
-            f"between {process_count * local_devices} devices"
-            in result["fast_path"]
-        )
+        shared = f"between {process_count * local_devices} devices"
+        assert (shared in result["fast_path"]) == (name != "others")
 
     if has_four:
         assert "resumed" in ranks[0]

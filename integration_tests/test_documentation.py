@@ -16,9 +16,13 @@ from keras_optim import Muon
 from keras_optim._backends import registry
 from tests.helpers import BACKEND
 from tests.helpers import assert_close
+from tests.test_compatibility import is_callable
 from tests.test_compatibility import public_objects
 
-PAGES = sorted((processes.ROOT / "docs").glob("*.md"))
+PAGES = [
+    *sorted(processes.ROOT.glob("docs/*.md")),
+    processes.ROOT / "CONTRIBUTING.md",
+]
 ONLY_ON = {"# JAX": "jax", "# TensorFlow": "tensorflow", "# torch": "torch"}
 
 
@@ -50,6 +54,7 @@ def test_the_manual_s_code(page):
     ]
     model = keras.Sequential([keras.Input((), dtype="int32"), *stack])
     namespace = {
+        "__name__": "__main__",
         "model": model,
         "x": np.arange(8, dtype="int32"),
         "y": np.ones((8, 1), "float32"),
@@ -59,7 +64,9 @@ def test_the_manual_s_code(page):
     assert all(np.isfinite(w).all() for w in namespace["model"].get_weights())
 
 
-@pytest.mark.parametrize("name", public_objects())
+@pytest.mark.parametrize(
+    "name", [k for k, x in public_objects().items() if is_callable(k, x)]
+)
 def test_every_public_name_has_an_example_that_runs(name):
 
     names = {"keras": keras, "np": np} | {

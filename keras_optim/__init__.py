@@ -1,6 +1,7 @@
 """Fast, exact optimizers for Keras 3 on JAX, TensorFlow and PyTorch."""
 
 from keras_optim import callbacks
+from keras_optim import rules
 from keras_optim import sfp
 from keras_optim._backends.registry import register_fast_path
 from keras_optim._optimizers.adadelta import Adadelta
@@ -34,6 +35,7 @@ __all__ = [
     "callbacks",
     "load_weights",
     "register_fast_path",
+    "rules",
     "save_weights",
     "sfp",
 ]

@@ -1,15 +1,20 @@
 """Argument checks. Each returns the value in the form that is stored."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 from typing import TypeAlias
 
+import keras
 import numpy as np
 
 Check: TypeAlias = Callable[[str, Any], Any]
+
+_REGEX_SIGNS = re.compile(r"[\^$+()|\\{}]|\.[*?]")
 
 
 def invalid(name: str, allowed: str, value: Any) -> ValueError:
@@ -80,3 +85,33 @@ def count_or_off(minimum: int) -> Check:
     """Keras reads both `None` and 0 as "off" for its optional counts."""
     check = optional(integer(minimum))
     return lambda name, value: check(name, None if value == 0 else value)
+
+
+def globs(name: str, value: Any) -> list[str]:
+    """Accepts one pattern or a list, and refuses regular expressions."""
+    patterns = [value] if isinstance(value, str) else value or []
+    if not isinstance(patterns, list | tuple) or not all(
+        isinstance(pattern, str) and pattern for pattern in patterns
+    ):
+        raise invalid(name, "a pattern or a list of patterns", value)
+    for pattern in patterns:
+        if _REGEX_SIGNS.search(pattern):
+            glob = re.sub(r"\.[*+]|\\d[*+]?", "*", pattern).strip("^$")
+            hint = (
+                "'block_*/dense'" if _REGEX_SIGNS.search(glob) else repr(glob)
+            )
+            raise invalid(
+                name,
+                f"a glob over whole path segments, such as {hint}, and not a "
+                "regular expression",
+                pattern,
+            )
+    return list(patterns)
+
+
+def dtype_name(value: Any) -> Any:
+    """The name of a framework's type object. Anything else stays as it is."""
+    if not isinstance(value, str | None):
+        with contextlib.suppress(ValueError, TypeError):
+            return keras.backend.standardize_dtype(value)
+    return value

@@ -126,7 +126,7 @@ def producer_of(tensor: Any) -> Any:
     The call has `operation`, `input_tensors` and `outputs`.
     """
     history = getattr(tensor, "_keras_history", None)
-    if history is None:
+    if history is None or history.operation is None:
         return None
     node = history.operation._inbound_nodes[history.node_index]
     return None if node.is_input else node

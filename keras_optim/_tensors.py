@@ -32,6 +32,13 @@ def shape_of(x: Any) -> Shape:
     return tuple(x.shape)
 
 
+def fits(actual: tuple[Any, ...], expected: tuple[Any, ...]) -> bool:
+    """Compares shapes in which None is a size that is not known yet."""
+    return len(actual) == len(expected) and all(
+        a is None or b is None or a == b for a, b in zip(actual, expected)
+    )
+
+
 def to_numpy(x: Any) -> np.ndarray:
     return ops.convert_to_numpy(x)
 
@@ -56,21 +63,27 @@ def times(x: Tensor, factor: Scalar) -> Tensor:
     return x if is_exactly(factor, 1.0) else x * factor
 
 
-def choose(flag: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
-    if isinstance(flag, bool):
-        return if_true if flag else if_false
-    return ops.where(flag, if_true, if_false)
+def maximum(x: Tensor, y: Scalar) -> Tensor:
+    """`ops.maximum`, which some versions of Keras compute in 32 bits.
 
+    Example:
 
-def larger(x: Tensor, y: Scalar) -> Tensor:
-    """`ops.maximum`, which some versions of Keras compute in 32 bits."""
+    >>> float(rules.maximum(keras.ops.ones(()), 2.0))
+    2.0
+    """
     return ops.where(x < y, y, x)
 
 
 def branch(
     flag: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]
 ) -> Any:
-    """Like `choose`, but only the chosen value is computed."""
+    """Calls one of two functions, by a boolean that `Rule.tick` returned.
+
+    Example:
+
+    >>> rules.branch(True, lambda: 1, lambda: 2)
+    1
+    """
     if isinstance(flag, bool):
         return if_true() if flag else if_false()
     return ops.cond(flag, if_true, if_false)

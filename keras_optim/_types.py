@@ -19,8 +19,8 @@ Hyperparameter: TypeAlias = Any
 
 Shape: TypeAlias = tuple[int, ...]
 
-Columns: TypeAlias = dict[str, list[Tensor]]
-"""For each name, one tensor per weight of a chunk."""
+State: TypeAlias = dict[str, Tensor]
+"""Tensors by name."""
 
 Coefficients: TypeAlias = tuple[tuple[float, float, float], ...]
 

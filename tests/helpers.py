@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import pathlib
 
@@ -166,6 +167,13 @@ def assert_close(actual, expected, tolerance=1e-4):
 def assert_same(actual, expected):
     for a, e in zip(actual, expected, strict=True):
         np.testing.assert_array_equal(array(a), array(e))
+
+
+def path_of(optimizer):
+    """What `summary()` says of the fast path."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        optimizer.summary()
+    return " ".join(printed.getvalue().partition("Fast path:")[2].split())
 
 
 def saved_state(optimizer):

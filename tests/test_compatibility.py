@@ -5,6 +5,7 @@ import io
 import pathlib
 import pickle
 import pkgutil
+import re
 import shutil
 import zipfile
 
@@ -34,20 +35,34 @@ METHODS = [
 
 def public_objects():
     found = {name: getattr(keras_optim, name) for name in keras_optim.__all__}
-    for module in (keras_optim.callbacks, keras_optim.sfp):
+    for module in (keras_optim.callbacks, keras_optim.rules, keras_optim.sfp):
         prefix = module.__name__.removeprefix("keras_optim.")
         del found[prefix]
         found |= {f"{prefix}.{x}": getattr(module, x) for x in module.__all__}
     return found | {f"optimizer.{x}": getattr(Optimizer, x) for x in METHODS}
 
 
+def is_callable(name, value):
+    """Whether it is a function or a class to call, and no alias or module."""
+    return (
+        getattr(value, "__module__", "").startswith("keras_optim")
+        and name != "rules.Options"
+    )
+
+
 def interface():
     """One line per parameter, so that an addition is only added lines."""
     lines = []
     for name, value in public_objects().items():
-        for i, p in enumerate(inspect.signature(value).parameters.values()):
+        signature = (
+            inspect.signature(value).parameters
+            if is_callable(name, value)
+            else {}
+        )
+        for i, p in enumerate(signature.values()):
             place = i if p.kind is p.POSITIONAL_OR_KEYWORD else "keyword"
-            lines.append(f"{name} {place} {p.replace(annotation=p.empty)}")
+            line = f"{name} {place} {p.replace(annotation=p.empty)}"
+            lines.append(re.sub(r"=Range\(.*", "=Range", line))
         lines.append(name)
     shared = settings.declared(Optimizer).items()
     return sorted(
@@ -59,7 +74,11 @@ def test_public_names_and_signatures():
     """Lines may be added to the listing. None may be changed or removed."""
     assert interface() == LISTING.read_text().splitlines()
     modules = [m.name for m in pkgutil.iter_modules(keras_optim.__path__)]
-    assert [m for m in modules if not m.startswith("_")] == ["callbacks", "sfp"]
+    assert [m for m in modules if not m.startswith("_")] == [
+        "callbacks",
+        "rules",
+        "sfp",
+    ]
 
 
 def assert_holds_the_stored_state(model, name):
@@ -70,10 +89,11 @@ def assert_holds_the_stored_state(model, name):
     ) as file:
         stored = {key: x[()] for key, x in file["optimizer/vars"].items()}
     del stored["manifest"]
-    # The counter is int64 on TensorFlow, and int32 elsewhere.
-    assert stored.pop("iterations") == loaded["iterations"]
     for key, value in stored.items():
-        assert value.tobytes() == loaded[key].tobytes(), key
+        if value.dtype.kind == "i":  # int64 on TensorFlow, and int32 elsewhere.
+            assert value == loaded[key], key
+        else:
+            assert value.tobytes() == loaded[key].tobytes(), key
 
 
 @pytest.mark.parametrize("name", fixtures.CASES)

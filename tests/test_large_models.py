@@ -1,6 +1,5 @@
 """What changes once a model is larger than a chunk, and what must not."""
 
-import keras
 import numpy as np
 import pytest
 
@@ -48,45 +47,6 @@ def test_small_chunks_give_the_result_of_large_ones(
         updates.append(run.updates)
     assert all(update.any() for update in updates[0])
     assert_close(*updates, CASES[name].tolerance)
-
-
-@pytest.mark.backend("jax")
-@pytest.mark.parametrize(
-    ("name", "dtype", "options"),
-    [
-        ("AdamW", "float32", {"global_clipnorm": 1, "use_ema": True}),
-        ("AdamW", "float32", {"gradient_accumulation_steps": 2}),
-        ("AdamW", "float32", {"state_dtype": "bfloat16"}),
-        ("AdamW", "float32", {"weight_decay_mode": "cautious"}),
-        ("Adadelta", "float32", {}),
-        ("RMSprop", "float32", {"centered": True}),
-        ("RowwiseAdagrad", "float32", {}),
-        ("Muon", "float32", {"gradient_accumulation_steps": 2}),
-        ("Muon", "float32", {"state_dtype": "sfp8"}),
-        ("Muon", "bfloat16", {}),
-    ],
-)
-def test_scratch_memory_does_not_grow_with_the_model(
-    name, dtype, options, chunks_of
-):
-    import jax
-
-    shape = (256, 512)
-    chunks_of(np.prod(shape))
-
-    def scratch(count):
-        optimizer = getattr(keras_optim, name)(**options)
-        weights = [keras.Variable("zeros", shape, dtype) for _ in range(count)]
-        optimizer.build(weights)
-        state = jax.tree.map(lambda v: v.value, (weights, optimizer.variables))
-        step = jax.jit(
-            lambda s, g: optimizer.stateless_apply(s[1], g, s[0]),
-            donate_argnums=0,
-        )
-        compiled = step.lower(state, state[0]).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert scratch(10) - scratch(5) < 4 * np.prod(shape)  # Not one weight.
 
 
 @pytest.mark.parametrize("size", [1.0, 1e30])

@@ -4,6 +4,7 @@ import pytest
 from keras_optim import SOAP
 from keras_optim import Group
 from keras_optim import Muon
+from keras_optim import _backends
 from keras_optim import register_fast_path
 from keras_optim._backends import registry
 from tests.helpers import BACKEND
@@ -162,9 +163,7 @@ def test_pieces_are_matrices_of_their_own(
 
 
 def test_stacks_are_cut_into_chunks_without_changing_the_result(monkeypatch):
-    from keras_optim._backends import BACKEND as engine
-
-    monkeypatch.setattr(engine, "chunk_size", {"cpu": 80, "gpu": 80})
+    monkeypatch.setattr(_backends.BACKEND, "chunk_size", {"cpu": 80, "gpu": 80})
     shapes = [(4, 9)] * 7 + [(5,)] * 3
     weights, series = normal(shapes, 0), gradient_series(shapes, 2)
     run = Run(
@@ -184,6 +183,7 @@ def registrations(monkeypatch):
     return registry._REGISTRATIONS
 
 
+@pytest.mark.cpu
 def test_latest_fitting_registration_wins(registrations):
     seen = []
     other = "torch" if BACKEND == "jax" else "jax"
@@ -206,7 +206,8 @@ def test_latest_fitting_registration_wins(registrations):
         for x in ("auto", False)
     )
     assert_close(fast, [3 * g / np.linalg.norm(g) for g in grads])
-    assert seen == [((2, 4, 6), 5, "float32")]
+    assert seen.pop() == ((2, 4, 6), 5, "float32")
+    assert len(seen) == (BACKEND == "torch")  # There it is first tried out.
     assert relative_error(plain[0], rules.orthogonalize(grads[0])) < 1e-4
 
 
@@ -221,8 +222,8 @@ def test_a_faulty_fast_path_changes_no_weight(registrations):
     assert run.snapshot() == before
 
 
-def test_fast_path_true_needs_a_fast_path(registrations, capsys):
-    registrations.clear()
+def test_fast_path_true_needs_a_fast_path(monkeypatch, capsys):
+    monkeypatch.setattr(_backends.BACKEND, "fast_kernels", lambda device: None)
     with pytest.raises(ValueError, match="No fast path can run"):
         Run(Muon(fast_path=True), [np.eye(2)])
     Run(Muon(), [np.eye(2)]).optimizer.summary()

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_optim import _checks as checks
+from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._tensors import cast
 from keras_optim._types import Scalar
@@ -24,31 +25,35 @@ Schedule = keras.optimizers.schedules.LearningRateSchedule
 class Argument:
     """What `Option` and `Hyper` share."""
 
-    def __init__(self, check: checks.Check, default: Any = None) -> None:
-        self.check = check
+    def __init__(
+        self, check: checks.Check | None = None, default: Any = None
+    ) -> None:
+        self.check = check or (lambda name, value: value)
         self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+    def __get__(
+        self, optimizer: "Host | None", owner: type | None = None
+    ) -> Any:
         if optimizer is None:
             return self
         if self.name not in optimizer._settings.values:
             raise AttributeError(self.name)
         return self.read(optimizer)
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
+    def __set__(self, optimizer: "Host", value: Any) -> None:
         raise NotImplementedError
 
     def convert(self, value: Any) -> Any:
         """Checks `value` and returns it in the form that is stored."""
         return self.check(self.name, value)
 
-    def read(self, optimizer: Any) -> Any:
+    def read(self, optimizer: "Host") -> Any:
         return optimizer._settings.values[self.name]
 
-    def serialize(self, optimizer: Any) -> Any:
+    def serialize(self, optimizer: "Host") -> Any:
         return _as_lists(self.read(optimizer))
 
     def deserialize(self, saved: Any, custom_objects: Any) -> Any:
@@ -56,9 +61,19 @@ class Argument:
 
 
 class Option(Argument):
-    """An argument that cannot change once the optimizer is built."""
+    """An argument that cannot change once the optimizer is built.
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
+    Args:
+        check: Takes the name and a value, and returns the value or raises.
+        default: The value if the constructor does not pass one.
+
+    Example:
+
+    >>> class Mine(rules.Optimizer):
+    ...     nesterov = rules.Option(rules.checks.flag)
+    """
+
+    def __set__(self, optimizer: "Host", value: Any) -> None:
         value = self.convert(value)
         if optimizer._settings.sealed and value != self.read(optimizer):
             raise _too_late(self.name, "it shapes the step", value)
@@ -71,23 +86,28 @@ class Hyper(Argument):
     Args:
         check: The range of allowed numbers.
         default: The value if the constructor does not pass one.
-        words: Values that are not numbers, and the number each is stored as.
+        named: Values that are not numbers, and the number each is stored as.
         switch: Whether `None` and 0 leave a feature out of the step.
+
+    Example:
+
+    >>> class Mine(rules.Optimizer):
+    ...     momentum = rules.Hyper(rules.checks.BELOW_ONE)
     """
 
     def __init__(
         self,
-        check: checks.Check,
+        check: checks.Check = checks.FINITE,
         default: Any = None,
         *,
-        words: Mapping[Any, float] | None = None,
+        named: Mapping[Any, float] | None = None,
         switch: bool = False,
     ) -> None:
         super().__init__(check, default)
-        self.words = {None: 0.0} if switch else dict(words or {})
+        self.named = {None: 0.0} if switch else dict(named or {})
         self.switch = switch
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
+    def __set__(self, optimizer: "Host", value: Any) -> None:
         settings = optimizer._settings
         value = self.convert(value)
         source = settings.values.get(self.name)
@@ -98,7 +118,7 @@ class Hyper(Argument):
         source.assign(value)
 
     def convert(self, value: Any) -> Any:
-        if isinstance(value, str | None) and value in self.words:
+        if isinstance(value, str | None) and value in self.named:
             return value
         is_tensor = isinstance(value, keras.Variable | np.ndarray)
         if is_tensor or keras.ops.is_tensor(value):
@@ -122,10 +142,10 @@ class Hyper(Argument):
             return value
         return self.check(self.name, value)
 
-    def read(self, optimizer: Any) -> Any:
+    def read(self, optimizer: "Host") -> Any:
         return optimizer._settings.values[self.name].current()
 
-    def serialize(self, optimizer: Any) -> Any:
+    def serialize(self, optimizer: "Host") -> Any:
         value = optimizer._settings.values[self.name].current()
         if isinstance(value, Schedule):
             return keras.optimizers.schedules.serialize(value)
@@ -142,7 +162,7 @@ class Hyper(Argument):
 class LearningRate(Hyper):
     """As in Keras, this one is a variable from the start and reads as one."""
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
+    def __set__(self, optimizer: "Host", value: Any) -> None:
         source = optimizer._settings.values.get(self.name)
         if source and isinstance(source.given, Schedule):
             if not callable(value):
@@ -155,7 +175,7 @@ class LearningRate(Hyper):
             source.given if source.is_function else source.variable
         )
 
-    def read(self, optimizer: Any) -> Any:
+    def read(self, optimizer: "Host") -> Any:
         source = optimizer._settings.values[self.name]
         if source.is_function:
             return source.call(optimizer._call_counter())
@@ -211,7 +231,7 @@ class Source:
             self._write(value)
         self.given = value
 
-    def materialize(self, optimizer: Any, dtype: str) -> None:
+    def materialize(self, optimizer: "Host", dtype: str) -> None:
         """Gives a number its variable, among the optimizer's variables."""
         if self.is_adopted:
             optimizer._own(self.variable)
@@ -242,25 +262,24 @@ class Source:
 
     def call(self, step: Variable) -> Any:
         if isinstance(self.given, Schedule):
-            return self.given(step)
+            return BACKEND.scheduled(self.given, step)
         return self.given()
 
     def evaluate(self, step: Variable, dtype: str) -> Scalar:
-        if self.is_function:
-            value = BACKEND.scalar(self.call(step), dtype)
-        elif self.is_adopted:
-            value = BACKEND.scalar(self.variable, dtype)
-        else:
-            value = BACKEND.setting(self.variable)
-        return cast(value, dtype)
+        value = self.call(step) if self.is_function else self.variable
+        return cast(BACKEND.scalar(value, dtype), dtype)
+
+    def constant(self, dtype: str) -> float:
+        """The number that a variable of `dtype` would hold."""
+        return float(np.asarray(self._stored(self.current()), dtype))
 
     def _stored(self, value: Any) -> float:
-        return self.argument.words.get(value, value)
+        return self.argument.named.get(value, value)
 
     def _write(self, value: Any) -> None:
         assert self.variable is not None
         shape = tuple(self.variable.shape)
-        assign(self.variable, np.full(shape, self._stored(value)))
+        BACKEND.assign(self.variable, np.full(shape, self._stored(value)))
 
 
 class Settings:
@@ -271,16 +290,47 @@ class Settings:
         self.sealed = False  # The optimizer is built.
         self.in_use = False  # A step has run or has been traced.
         # Hyperparameters that have been on. At 0 they still keep their state.
-        self.held_on: set[str] = set()
+        self.keeps_state_for: set[str] = set()
 
     def sources(self) -> dict[str, Source]:
         return {k: v for k, v in self.values.items() if isinstance(v, Source)}
 
+    def assigned(self) -> dict[str, Any]:
+        """What a weight file holds of the arguments.
 
-def assign(variable: Variable, value: Any) -> None:
-    """Sets a variable on every replica, outside a step."""
-    tensor = keras.ops.convert_to_tensor(value, variable.dtype)
-    BACKEND.store().write(variable, tensor)
+        As in Keras, a file brings its learning rate, and other arguments are
+        the constructor's. Only what the run itself changed wins.
+        """
+        return {
+            name: source.current()
+            for name, source in self.sources().items()
+            if not source.is_function
+            if source.is_reassigned
+            or source.is_adopted
+            or name == "learning_rate"
+        }
+
+
+class Host(internals.KerasOptimizer):
+    """An optimizer, as far as its arguments know it."""
+
+    _settings: Settings
+
+    def _take_over(self, assigned: Mapping[str, Any]) -> None:
+        """Sets the arguments that a file has `assigned`, where they fit."""
+        for name, source in self._settings.sources().items():
+            value = assigned.get(name, source.given)
+            keeps_shape = source.is_off == is_off(value) or not (
+                source.is_pinned_off or source.argument.switch
+            )
+            if name in assigned and keeps_shape and not source.is_function:
+                if is_off(value) and not source.is_off and not self.built:
+                    self._settings.keeps_state_for.add(name)
+                setattr(self, name, value)
+                self._settings.values[name].is_reassigned = True
+            else:
+                # `LossScaleOptimizer` has just loaded it by position.
+                source.restore_variable()
 
 
 def declared(cls: type) -> dict[str, Argument]:
@@ -294,10 +344,17 @@ def declared(cls: type) -> dict[str, Argument]:
 
 
 def passed(local_variables: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of the `__init__` whose `locals()` these are."""
+    """The arguments of the `__init__` whose `locals()` these are.
+
+    Example:
+
+    >>> class Mine(rules.Optimizer):
+    ...     def __init__(self, learning_rate=0.1, **kwargs):
+    ...         super().__init__(**rules.passed(locals()))
+    """
     arguments = dict(local_variables)
     del arguments["self"], arguments["__class__"]
-    extra = arguments.pop("kwargs")
+    extra = arguments.pop("kwargs", {})
     return arguments | extra
 
 

@@ -39,10 +39,8 @@ class OptimizerMonitor(keras.callbacks.Callback):
             logs["gradient_norm"] = float(to_numpy(optimizer._gradient_norm))
             logs["skipped_steps"] = int(to_numpy(optimizer.skipped_steps))
             # Run eagerly, a schedule can take longer than a training step.
-            is_schedule = optimizer._settings.values[
-                "learning_rate"
-            ].is_function
-            if ends_epoch or not is_schedule:
+            source = optimizer._settings.values["learning_rate"]
+            if ends_epoch or not source.is_function:
                 rate = keras.ops.convert_to_tensor(optimizer.learning_rate)
                 logs["learning_rate"] = float(to_numpy(rate).item())
 

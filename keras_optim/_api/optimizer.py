@@ -1,63 +1,79 @@
 """The base class: a thin shell between Keras and the shared step."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from collections.abc import Sequence
 from typing import Any
-from typing import ClassVar
 
 import keras
-import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._api import arguments as settings
+from keras_optim._api import averaging
+from keras_optim._api import building
+from keras_optim._api import recipes
 from keras_optim._api import summary
 from keras_optim._api.arguments import Hyper
 from keras_optim._api.arguments import Option
-from keras_optim._api.steps import CLIPS
-from keras_optim._api.steps import Engine
+from keras_optim._api.saving import Saveable
+from keras_optim._api.steps import Steps
 from keras_optim._backends import BACKEND
-from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import RULES
 from keras_optim._routing.group import Group
 from keras_optim._routing.group import check_groups
 from keras_optim._routing.route import Record
+from keras_optim._routing.router import FALLBACK
 from keras_optim._routing.router import Router
+from keras_optim._routing.selection import Candidates
 from keras_optim._routing.selection import Selection
 from keras_optim._saving import checkpoint
-from keras_optim._saving import saved_routes
-from keras_optim._saving.keras_checkpoint import KerasCheckpoint
-from keras_optim._saving.saved_routes import SavedRoutes
-from keras_optim._state.plan import AVERAGE
+from keras_optim._state.config import StepConfig
+from keras_optim._state.keys import AVERAGE
+from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
-from keras_optim._step import average as averaging
-from keras_optim._types import Scalar
+from keras_optim._tensors import to_numpy
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
+_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 _DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
 
 class _Groups(Option):
-    def serialize(self, optimizer: Any) -> Any:
+    def serialize(self, optimizer: settings.Host) -> Any:
         return [group._to_config() for group in self.read(optimizer)]
 
     def deserialize(self, saved: Any, custom_objects: Any) -> Any:
         return [
-            Group._from_config(g) if isinstance(g, dict) else g
+            Group._from_config(g, custom_objects) if isinstance(g, dict) else g
             for g in saved or ()
         ]
 
 
-class Optimizer(internals.KerasOptimizer):
-    """What every optimizer shares. `docs/reference.md` lists the arguments."""
+class Optimizer(Saveable):
+    """The base class of an optimizer. `rules.register` gives it its rule.
 
-    _rule_name: ClassVar[str]
-    _rule_class: ClassVar[type[Rule]]
+    A subclass declares its rule's arguments as `Hyper` and `Option`, and
+    passes their values on by name. It also takes the arguments below, which
+    `docs/reference.md` describes.
+
+    Attributes:
+        exclude_layers: Under a rule for matrices, patterns that get AdamW.
+        exclude_embeddings: Under such a rule, whether tables get AdamW.
+
+    Example:
+
+    >>> isinstance(AdamW(), rules.Optimizer)
+    True
+    """
+
+    exclude_layers: Any = ()
+    exclude_embeddings: Any = True
 
     learning_rate = settings.LearningRate(checks.NON_NEGATIVE)
-    weight_decay = Hyper(checks.NON_NEGATIVE, words={None: 0.0})
+    weight_decay = Hyper(checks.NON_NEGATIVE, named={None: 0.0})
     gradient_scale = Hyper(checks.FINITE, 1.0)
     clipnorm = Hyper(checks.NON_NEGATIVE, switch=True)
     clipvalue = Hyper(checks.NON_NEGATIVE, switch=True)
@@ -76,11 +92,16 @@ class Optimizer(internals.KerasOptimizer):
     fast_path = Option(checks.one_of("auto", True, False), "auto")
 
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
-        self._keep(_settings=settings.Settings(), _engine=Engine(self))
-        super().__init__(name)
+        if not hasattr(self, "_rule_name"):
+            raise TypeError(
+                f"{type(self).__name__} has no rule. Decorate the class with "
+                "`@rules.register(name, rule)`."
+            )
+        model = arguments.pop("model", None)
+        if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
+            raise checks.invalid("model", "a Keras model or layer", model)
+        super().__init__(name, model)
         declared = settings.declared(type(self))
-        if self._rule_class.on_matrices:
-            self._use_model(arguments.pop("model", None))
         if arguments.pop("decay", None) is not None:
             warnings.warn(
                 "Argument `decay` is ignored, as in Keras.", stacklevel=3
@@ -93,9 +114,17 @@ class Optimizer(internals.KerasOptimizer):
         for key, argument in declared.items():
             argument.__set__(self, arguments.get(key, argument.default))
         self._check_combination()
+        rules = [
+            self._rule_name,
+            FALLBACK,
+            *(g.rule for g in self.groups if g.rule),
+        ]
+        for group in self.groups:
+            recipes.check_options(group, rules)
         self.skipped_steps = self.add_variable(
-            (), dtype="int32", name="skipped_steps"
+            (), dtype="int", name="skipped_steps"
         )
+        BACKEND.save_as_int32(self.skipped_steps)
         self._gradient_norm = self.add_variable(
             (), dtype="float32", name="gradient_norm"
         )
@@ -114,8 +143,10 @@ class Optimizer(internals.KerasOptimizer):
         if self.built:
             return
         self._check_combination()
-        with BACKEND.eagerly():
-            self._engine.build(list(variables))
+        weights = list(variables)
+        dtype = building.scalar_dtype(weights)
+        with BACKEND.eagerly(), building.precision(dtype):
+            self._build(weights, dtype)
 
     @BACKEND.entry_point
     def apply(
@@ -146,8 +177,9 @@ class Optimizer(internals.KerasOptimizer):
             trainable_variables = list(trainable_variables)
             if not self.built:  # Entering `build` has a cost on torch.
                 self.build(trainable_variables)
-        entries = self._engine.entries_for(trainable_variables, len(grads))
-        self._engine.apply(grads, entries, skip)
+        parameters = self._parameters_for(trainable_variables, len(grads))
+        self._built_steps("apply()").apply(grads, parameters, skip)
+        self._settings.in_use = True
 
     def stateless_apply(
         self,
@@ -171,8 +203,8 @@ class Optimizer(internals.KerasOptimizer):
             return super().stateless_apply(
                 optimizer_variables, grads, trainable_variables
             )
-        entries = self._engine.entries_for(None, len(trainable_variables))
-        weights, own = [entry.weight for entry in entries], self.variables
+        parameters = self._parameters_for(None, len(trainable_variables))
+        weights, own = [p.weight for p in parameters], self.variables
         if len(optimizer_variables) != len(own):
             raise ValueError(
                 "Argument `optimizer_variables` must hold one value for each "
@@ -221,8 +253,8 @@ class Optimizer(internals.KerasOptimizer):
         new = Selection.of(
             "var_list and var_names", [*names, *(var_list or ())]
         )
-        old = self._engine.undecayed
-        self._engine.undecayed = Selection(
+        old = self._setup.undecayed
+        self._setup.undecayed = Selection(
             old.patterns + new.patterns, old.objects + new.objects, old.paths
         )
 
@@ -232,12 +264,12 @@ class Optimizer(internals.KerasOptimizer):
 
         Each has `path`, `rule`, `matrices`, `learning_rate_scale` and `reason`.
         """
-        routes = [entry.route for entry in self._built_plan("routing").entries]
+        routes = [p.route for p in self._built_steps("routing").plan.parameters]
         return [
             Record(
                 route.path,
                 route.rule,
-                route.layout.matrices,
+                route.view.matrices,
                 route.learning_rate_scale * self._rate_ratio(route.rule),
                 route.reason,
             )
@@ -254,8 +286,9 @@ class Optimizer(internals.KerasOptimizer):
         >>> optimizer.summary()  # doctest: +ELLIPSIS
         Optimizer: ...
         """
-        entries = self._built_plan("summary()").entries
-        summary.show(self.name, entries, self.routing, self._engine.describe())
+        steps = self._built_steps("summary()")
+        path = BACKEND.entry_point(steps.describe)()
+        summary.show(self.name, steps.plan.parameters, self.routing, path)
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -267,107 +300,126 @@ class Optimizer(internals.KerasOptimizer):
         >>> with optimizer.averaged_weights():
         ...     pass  # Evaluate or export the model here.
         """
-        if not self.use_ema:
+        rules = [self._rule_name, *(g.rule for g in self.groups if g.rule)]
+        has_points = any(averaging.has_own_point(RULES[x]) for x in rules)
+        if not (self.use_ema or has_points):
             raise ValueError(
                 "`averaged_weights()` needs an optimizer that averages. "
                 "Received: use_ema=False"
             )
-        plan = self._engine.plan
-        entries = [e for e in plan.entries if not e.is_frozen] if plan else []
-        with averaging.swapped_in(BACKEND.store(), entries):
+        if self._steps is None:
+            yield
+            return
+        plan = self._steps.plan
+        with averaging.swapped_in(
+            BACKEND.store(),
+            [p for p in plan.parameters if not p.is_frozen],
+            plan.config,
+            {} if self.use_ema else self._steps.values(),
+        ):
             yield
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Ends a run: puts the averages into `var_list`, and reports skips."""
-        plan = self._engine.plan
         # JAX's `fit` also calls this after an error, with the variables empty.
-        if plan is None or BACKEND.is_purged(self.skipped_steps):
+        if self._steps is None or BACKEND.is_purged(self.skipped_steps):
             return
-        if self.use_ema:
-            for index in self._positions_of(var_list):
-                if index is not None:
-                    averaging.overwrite(BACKEND.store(), plan.entries[index])
+        parameters = self._steps.plan.parameters
+        for index in self._positions_of(var_list) if self.use_ema else ():
+            if index is not None:
+                averaging.overwrite(BACKEND.store(), parameters[index])
         if BACKEND.is_readable(self.skipped_steps):
-            self._engine.report_skips()
+            self._report_skips()
 
-    def save_own_variables(self, store: Any) -> None:
-        """Writes the state, by key."""
-        checkpoint.save(self, store)
+    def _build(self, weights: list[Variable], dtype: str) -> None:
+        setup, sources = self._setup, self._settings.sources()
+        candidates = Candidates(weights, self._key_of)
+        building.check_weights(candidates)
+        routes = setup.routes(self._router(), candidates)
+        by_name, functions = recipes.recipes_for(
+            self, routes, self.groups, dtype
+        )
+        parameters = [
+            Parameter(i, weight, route, by_name[route.recipe])
+            for i, (weight, route) in enumerate(zip(weights, routes))
+        ]
+        plan = Plan(parameters, self._step_config(), self._counters())
+        replicas = BACKEND.replicas(setup.model)
+        kernels = BACKEND.kernels(plan, self.fast_path, replicas)
+        building.check_plan(plan)
+        paired = setup.pending.pair(plan) if setup.pending else None
 
-    def load_own_variables(self, store: Any) -> None:
-        """Reads the state now, or keeps it until the optimizer is built."""
-        arrays = {key: np.asarray(store[key]) for key in list(store.keys())}
-        if checkpoint.MANIFEST in arrays and "0" not in arrays:
-            self._engine.load(checkpoint.Checkpoint.parse(arrays))
-        elif arrays:
-            self._engine.load(KerasCheckpoint(arrays, self))
-
-    def get_config(self) -> dict[str, Any]:
-        """The arguments, and the resolved routing once there is one."""
-        declared = settings.declared(type(self))
-        routes = self._engine.current_routes()
-        sources = self._settings.sources()
-        paused = [k for k in self._settings.held_on if sources[k].is_off]
-        return {
-            "name": self.name,
-            **{
-                key: argument.serialize(self)
-                for key, argument in declared.items()
-            },
-            "format_version": saved_routes.FORMAT_VERSION,
-            "excluded_from_weight_decay": self._engine.undecayed.to_config(),
-            **({"keeps_state_for": sorted(paused)} if paused else {}),
-            "resolved_routing": routes.to_config() if routes else None,
+        # Nothing can be wrong from here on.
+        for source in sources.values():
+            source.materialize(self, dtype)
+            source.is_pinned_off |= source.argument.switch and source.is_off
+        with BACKEND.creating_constants():
+            plan.allocate(self.add_variable, BACKEND)
+        if paired is not None:
+            checkpoint.restore(plan, paired)
+        setup.let_go()
+        self.groups = [
+            group._selecting(group._selection.without_objects())
+            for group in self.groups
+        ]
+        on = {
+            k: x for k, x in sources.items() if not (k in _CLIPS and x.is_off)
         }
-
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: Any = None
-    ) -> Any:
-        """The inverse of `get_config`. It also takes a Keras class's config."""
-        config = dict(config)
-        saved_routes.check_version(config.pop("format_version", 1))
-        undecayed = config.pop("excluded_from_weight_decay", None)
-        routes = config.pop("resolved_routing", None)
-        paused = config.pop("keeps_state_for", ())
-        for key, argument in settings.declared(cls).items():
-            if key in config:
-                config[key] = argument.deserialize(config[key], custom_objects)
-        optimizer = cls(**config)
-        optimizer._settings.held_on.update(paused)
-        if undecayed:
-            optimizer._engine.undecayed = Selection.from_config(undecayed)
-        if routes:
-            optimizer._engine.saved_routes = SavedRoutes.from_config(routes)
-        return optimizer
+        self._keep(_steps=Steps(kernels, on | functions, replicas))
+        self._settings.sealed = True
+        self._mark_built(weights)
 
     def _router(self) -> Router:
-        model = BACKEND.unwrap(self._engine.model)
         return Router(
-            self._rule_name, self.groups, self._engine.undecayed, model=model
+            self._rule_name,
+            self.groups,
+            self._setup.undecayed,
+            self.exclude_layers,
+            not self.exclude_embeddings,
+            BACKEND.unwrap(self._setup.model),
         )
 
-    def _aliases(self, rule: str) -> dict[str, str]:
-        """Our names for those arguments of `rule` that we name otherwise."""
-        return {}
+    def _step_config(self) -> StepConfig:
+        sources = self._settings.sources()
+        clip = next((name for name in _CLIPS if not sources[name].is_off), None)
+        names = [field.name for field in dataclasses.fields(StepConfig)]
+        options: dict[str, Any] = {"clip": clip}
+        options |= {k: getattr(self, k) for k in names if k != "clip"}
+        return StepConfig(**options)
 
-    def _rates(
-        self, rule: str, values: dict[str, Scalar]
-    ) -> tuple[Scalar, Scalar]:
-        """The learning rate and the weight decay of `rule` in this step."""
-        return values["learning_rate"], values["weight_decay"]
+    def _parameters_for(
+        self, weights: Sequence[Variable] | None, count: int
+    ) -> list[Parameter]:
+        """Those of `weights`, or of `count` weights that go unnamed."""
+        if self._steps is None:
+            raise ValueError(
+                "The optimizer must be built to take gradients without their "
+                "variables. Call `optimizer.build(trainable_variables)` first."
+            )
+        parameters = self._steps.plan.parameters
+        if weights is None:
+            unfrozen = [p for p in parameters if not p.is_frozen]
+            if count != len(unfrozen):
+                raise _unknown(
+                    f"{count} variables for {len(unfrozen)} unfrozen ones"
+                )
+            return unfrozen
+        positions = self._positions_of(weights)
+        if None in positions:
+            weight = weights[positions.index(None)]
+            raise _unknown(f"variable '{getattr(weight, 'path', weight.name)}'")
+        return [parameters[i] for i in positions if i is not None]
 
     def _rate_ratio(self, rule: str) -> float:
-        """What `_rates` multiplies the learning rate by, for display."""
-        return 1.0
-
-    def _use_model(self, model: Any) -> None:
-        if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
-            raise checks.invalid("model", "a Keras model or layer", model)
-        self._engine.model = model
+        """What `hosted_rates` multiplies the learning rate by, for display."""
+        values = {
+            name: 1.0 if source.is_function else source.constant("float64")
+            for name, source in self._settings.sources().items()
+        }
+        return self.hosted_rates(rule, values | {"learning_rate": 1.0})[0]
 
     def _check_combination(self) -> None:
-        clips = {name: getattr(self, name) for name in CLIPS}
+        clips = {name: getattr(self, name) for name in _CLIPS}
         if sum(value is not None for value in clips.values()) > 1:
             given = ", ".join(
                 f"{name}={value}" for name, value in clips.items()
@@ -377,20 +429,43 @@ class Optimizer(internals.KerasOptimizer):
                 f"be set. Received: {given}"
             )
 
-    def _built_plan(self, what: str) -> Plan:
-        if self._engine.plan is None:
+    def _report_skips(self) -> None:
+        total = int(to_numpy(self.skipped_steps))
+        count = total - self._reported_skips
+        self._keep(_reported_skips=total)
+        if count > 0:
+            warnings.warn(
+                f"{type(self).__name__} skipped {count} "
+                f"step{'s' * (count > 1)} of this run, for gradients that were "
+                "not finite, a row index out of range, or `skip=`.",
+                stacklevel=3,
+            )
+
+    def _built_steps(self, what: str) -> Steps:
+        if self._steps is None:
             raise NotBuiltError(
                 f"`{what}` needs a built optimizer. Train for a step, or call "
                 "`optimizer.build(model.trainable_variables)`."
             )
-        return self._engine.plan
+        return self._steps
 
     def _averages_to_swap(self) -> list[Variable]:
-        entries = self._engine.plan.entries if self._engine.plan else []
-        for entry in entries:
-            averaging.refresh(BACKEND.store(), entry)
-        return [entry.state[AVERAGE] for entry in entries]
+        parameters = self._steps.plan.parameters if self._steps else []
+        for parameter in parameters:
+            averaging.refresh(BACKEND.store(), parameter)
+        return [parameter.state[AVERAGE] for parameter in parameters]
+
+
+Optimizer._step_arguments = frozenset(settings.declared(Optimizer))
 
 
 class NotBuiltError(ValueError, AttributeError):
     """An `AttributeError` too, since frameworks probe every property."""
+
+
+def _unknown(received: str) -> ValueError:
+    return ValueError(
+        "Unknown variable: this optimizer can only update the variables that "
+        "it was built with. They may be frozen later, but after unfreezing "
+        f"others, compile with a new optimizer. Received: {received}"
+    )

@@ -10,24 +10,27 @@ import rich.markup
 import rich.table
 
 from keras_optim._routing.route import Record
-from keras_optim._state.plan import Parameter
+from keras_optim._state.parameter import Parameter
 
 
 def show(
-    name: str, entries: list[Parameter], records: list[Record], fast_path: str
+    name: str,
+    parameters: list[Parameter],
+    records: list[Record],
+    fast_path: str,
 ) -> None:
     weights = rich.table.Table(
         "Variable", "Shape", "Rule", "Matrices", "Rate", "Reason"
     )
     for column in weights.columns:
         column.overflow = "fold"
-    parameters: dict[str, int] = collections.Counter()
+    sizes: dict[str, int] = collections.Counter()
     state: dict[str, int] = collections.Counter()
-    for entry, record in zip(entries, records):
+    for parameter, record in zip(parameters, records):
         matrices = collections.Counter(record.matrices).items()
         weights.add_row(
             rich.markup.escape(record.path),
-            str(entry.shape),
+            str(parameter.shape),
             f"[color(33)]{record.rule}[/]",
             ", ".join(
                 f"{n} × {shape}".removeprefix("1 × ") for shape, n in matrices
@@ -35,17 +38,17 @@ def show(
             f"{record.learning_rate_scale:g}",
             rich.markup.escape(record.reason),
         )
-        parameters[record.rule] += math.prod(entry.shape)
+        sizes[record.rule] += math.prod(parameter.shape)
         state[record.rule] += sum(
             math.prod(v.shape) * np.dtype(v.dtype).itemsize
-            for v in entry.state.values()
+            for v in parameter.state.values()
         )
     console = rich.console.Console(highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     console.print(f'[bold]Optimizer: "{rich.markup.escape(name)}"[/]')
     console.print(weights)
-    for rule, count in parameters.items():
+    for rule, count in sizes.items():
         console.print(
             f" [bold]{rule}:[/] [color(34)]{count:,}[/] params, "
             f"[color(34)]{state[rule]:,}[/] bytes of state "

@@ -4,12 +4,12 @@ import importlib
 
 import keras
 
-from keras_optim._contracts.backend import Backend
+from keras_optim._backends.base import Framework
 
 
-def _load(name: str) -> Backend:
+def _load(name: str) -> Framework:
     if name not in ("jax", "tensorflow", "torch"):
-        return Backend()
+        return Framework()
     return importlib.import_module(f"{__name__}.{name}.backend").BACKEND
 
 

@@ -44,10 +44,10 @@ class Noise(NamedTuple):
             return cls(phase, ops.zeros_like(phase))
         if rows is None:
             rows = ops.arange(shape[0], dtype="int32")
-        columns = ops.arange(math.prod(shape[1:]), dtype="int32") * _COLUMN
+        columns = ops.arange(math.prod(shape[1:]), dtype="int32")
         return cls(
-            per_row(rows * _ROW + phase, x),
-            ops.reshape(columns, (1, *shape[1:])),
+            ops.reshape(rows, (-1, *[1] * len(shape[1:]))) * _ROW + phase,
+            ops.reshape(columns, (1, *shape[1:])) * _COLUMN,
         )
 
     def values(self) -> Tensor:

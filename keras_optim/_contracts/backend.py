@@ -1,9 +1,8 @@
 """What the step needs from a backend, with defaults in `keras.ops`."""
 
 import contextlib
-import functools
-import pathlib
 from collections.abc import Callable
+from collections.abc import Sized
 from typing import Any
 from typing import TypeVar
 
@@ -23,24 +22,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Backend:
     """The operations that `keras.ops` lacks, or that differ by engine."""
 
-    chunk_size = {"cpu": 2**19, "gpu": 2**25}
-    """How many values a fast path updates at a time, by kind of device."""
-
     is_stateless = True
     """Whether `stateless_apply` works."""
 
-    def device(self, weight: Variable) -> str:
-        """`"cpu"`, `"gpu"`, or the name of another kind of device."""
-        return "cpu"
-
-    def product_dtype(self, weight: Variable) -> str:
-        """The fastest safe type for matrix products where `weight` lives."""
-        return "float32"
-
-    def sharers(self, wrapper: Any) -> Any:
+    def replicas(self, wrapper: Any) -> Sized | None:
         """The devices that are known to run this same step, or None.
 
-        `len` gives their number. `wrapper` is what was passed as `model=`.
+        `wrapper` is what was passed as `model=`.
         """
         return None
 
@@ -60,16 +48,34 @@ class Backend:
         """For variables that start alike on every replica."""
         return contextlib.nullcontext()
 
+    def beside(
+        self, weight: Variable
+    ) -> contextlib.AbstractContextManager[Any]:
+        """For variables that belong on the device of `weight`."""
+        return contextlib.nullcontext()
+
+    def save_as_int32(self, counter: Variable) -> None:
+        """Keeps the type that the backend's own checkpoints hold for it."""
+
     def store(self) -> Store:
         """A store over the variables themselves, for use outside a step."""
         return Store()
 
-    def run(self, step: Any, inputs: Any) -> None:
-        """Runs a `Step` on the variables."""
-        step(self.store(), inputs)
+    def assign(self, variable: Variable, value: Any) -> None:
+        """Sets a variable on every replica, outside a step."""
+        self.store().write(
+            variable, ops.convert_to_tensor(value, variable.dtype)
+        )
+
+    def try_out(self, function: Callable[[], Any]) -> None:
+        """Calls a pure function only to see whether it raises."""
+        function()
 
     def sum_over_replicas(
-        self, gradients: dict[int, Any], skip: Tensor | None, sharers: Any
+        self,
+        gradients: dict[int, Any],
+        skip: Tensor | None,
+        replicas: Sized | None,
     ) -> tuple[dict[int, Any], Tensor | None]:
         """Sums what the engine leaves per replica. Any replica may skip."""
         return gradients, skip
@@ -89,19 +95,15 @@ class Backend:
         """A hyperparameter's value, from a number, tensor or variable."""
         return ops.reshape(ops.convert_to_tensor(value, dtype), ())
 
-    def setting(self, variable: Variable) -> Scalar:
-        """`scalar` for a variable that seldom changes."""
-        return self.scalar(variable, dtype_of(variable))
+    def scheduled(self, schedule: Any, step: Variable) -> Any:
+        """The value of a `LearningRateSchedule`."""
+        return schedule(step)
 
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, np.ndarray)
 
     def dense(self, gradient: Any, dtype: str) -> Tensor:
         return ops.convert_to_tensor(gradient, dtype, sparse=False)
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        """All of a tensor that may be sharded."""
-        return tensor
 
     def rows(self, gradient: Any) -> SparseRows | None:
         """The rows of a gradient in the backend's own sparse form, or None."""
@@ -131,21 +133,3 @@ class Backend:
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         """Adds each row of `values` into its place among `count` rows."""
         return ops.segment_sum(values, places, count)
-
-
-@functools.cache
-def cpu_product_dtype() -> str:
-    """bfloat16 is much faster with instructions for it, and slower without."""
-    try:
-        flags = pathlib.Path("/proc/cpuinfo").read_text().split()
-    except OSError:
-        return "float32"
-    return "bfloat16" if {"avx512_bf16", "amx_bf16"} & set(flags) else "float32"
-
-
-def gpu_product_dtype(compute_capability: float) -> str:
-    """Tensor cores take float16, which is 8 times as accurate as bfloat16.
-
-    Its small range is no risk, as the matrices are normalised.
-    """
-    return "float16" if compute_capability >= 7 else "float32"

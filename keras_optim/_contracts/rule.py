@@ -1,27 +1,23 @@
 """What an update rule is, and the table of rules by name."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable
+from collections.abc import Mapping
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 from typing import ClassVar
 from typing import Literal
+from typing import Protocol
 from typing import TypeAlias
 
-import keras
-
-from keras_optim._api import arguments as settings
+from keras_optim import _checks as checks
 from keras_optim._contracts.view import MatrixView
-from keras_optim._types import Columns
-from keras_optim._types import Orthogonalize
+from keras_optim._types import Coefficients
 from keras_optim._types import Scalar
 from keras_optim._types import Shape
+from keras_optim._types import State
 from keras_optim._types import Tensor
 
-State: TypeAlias = dict[str, Tensor]
-Hypers: TypeAlias = SimpleNamespace
+Scope: TypeAlias = Literal["entry", "row", "matrix", "tensor"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,94 +25,163 @@ class Slot:
     """One tensor of a rule's state.
 
     Attributes:
-        kind: `"signed"` and `"squared"` (a second moment) follow
-            `state_dtype`. `"exact"` stays in the working type.
-        shape: None for the weight's own. Other shapes must be `"exact"`.
-        initial: The value of every entry at the start, or `"identity"`.
+        kind: `"signed"` and `"squared"` follow `state_dtype`. Choose
+            `"squared"` for a second moment: it is never negative, and it is
+            never rounded to zero. `"exact"` stays in the working type.
+        shape: None for the weight's own. Other shapes are always exact.
+        initial: The value of every entry at the start, `"identity"` for a
+            stack of identity matrices, or `"weight"` for the weight as the
+            first update finds it.
+
+    Example:
+
+    >>> slots = {"velocity": rules.Slot("squared", initial=0.1)}
     """
 
-    kind: Literal["signed", "squared", "exact"]
+    kind: Literal["signed", "squared", "exact"] = "signed"
     shape: Shape | None = None
-    initial: float | Literal["identity"] = 0.0
+    initial: float | Literal["identity", "weight"] = 0.0
+
+    def __post_init__(self) -> None:
+        checks.one_of("signed", "squared", "exact")("kind", self.kind)
+        if isinstance(self.initial, str):
+            checks.one_of("identity", "weight")("initial", self.initial)
+        else:
+            is_squared = self.kind == "squared"
+            check = checks.NON_NEGATIVE if is_squared else checks.FINITE
+            check("initial", self.initial)
+        if self.shape is not None:
+            if self.initial == "weight":
+                raise checks.invalid(
+                    "shape", "None to start from the weight", self.shape
+                )
+            object.__setattr__(self, "shape", tuple(self.shape))
+        if self.shape is not None or self.initial == "identity":
+            object.__setattr__(self, "kind", "exact")
+
+
+class Hypers:
+    """A rule's hyperparameters in one update, by name.
+
+    Beside those below, it holds each `Hyper` of the rule's class and all that
+    `Rule.tick` returned. A value is a scalar tensor or a Python number.
+
+    Attributes:
+        learning_rate: That of the weight's group.
+        weight_decay: That of the weight's group.
+        decay: The share of the weight that decoupled decay takes away. It is
+            0 where the decay goes into the gradient.
+
+    Example:
+
+    >>> rules.Hypers({"learning_rate": 0.5}).learning_rate
+    0.5
+    """
+
+    learning_rate: Scalar
+    weight_decay: Scalar
+    decay: Scalar
+
+    def __init__(self, values: Mapping[str, Scalar]) -> None:
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Scalar:
+        raise AttributeError(
+            f"`hyper` has no `{name}`. Declare it as a `rules.Hyper` in the "
+            f"optimizer's class, or return it from `tick`. It has: "
+            f"{sorted(vars(self))}"
+        )
+
+
+class Options(Protocol):
+    """The arguments of a rule's class, as some of the weights get them."""
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def uses(self, name: str) -> bool:
+        """Whether a `Hyper` is not 0. If it is, it has to stay so."""
 
 
 class Rule:
-    """The arithmetic of one optimizer, as pure functions of tensors.
+    """The arithmetic of one optimizer, as pure functions in `keras.ops`.
 
     A rule sees gradients that are already summed, scaled and clipped, and
-    state in the working type. Decay and all else is the shared step's job.
+    tensors in float32 (float64 for float64 weights). All else is the job of
+    the step that every optimizer shares.
+
+    Args:
+        options: The arguments of the rule's class, as attributes.
+
+    Attributes:
+        scope: What the rule has to see at once. With `"entry"`, each entry's
+            result depends on that entry alone, so tensors may come in any
+            arrangement. With `"row"` the same holds for each index of the
+            first axis, and with `"matrix"` for each of `view.matrices`.
+            Weights that are no hidden matrices then get AdamW.
+        lazy: Whether rows that a gradient does not touch are left alone. This
+            needs the scope `"entry"` or `"row"`.
+        owns_decay: Whether `update` deals with decoupled decay itself.
+        clock: Scalars that `tick` advances once per update, and their start.
+        shared_clock: Whether one clock serves all weights. If not, each counts
+            the updates in which it had a gradient.
+        keras_order: The slots as Keras's class of this name saves them: tuple
+            by tuple, and within one by weight. None if there is no such class.
+
+    Example:
+
+    >>> class SignRule(rules.Rule):
+    ...     scope = "entry"
+    ...
+    ...     def update(self, weight, gradient, state, hyper, view):
+    ...         return hyper.learning_rate * keras.ops.sign(gradient), {}
     """
 
     family: ClassVar[str]
-    """Rules of one family keep the same state and share fast paths."""
+    """The first name that the rule was registered under. Files hold it."""
 
-    hyperparameters: ClassVar[tuple[str, ...]] = ()
-    """What `hyper` holds beside `learning_rate` and `decay`."""
-
-    on_matrices: ClassVar[bool] = False
-    elementwise: ClassVar[bool] = True
-    orthogonalizes: ClassVar[bool] = False
-
-    decomposes: ClassVar[bool] = False
-    """Whether `update` calls an eigensolver."""
-
-    is_entangled = False
-    """Whether the next value of one slot needs the old value of another."""
-
-    branches: ClassVar[bool] = False
-    """Whether `tick` returns flags on which `update` branches."""
-
+    scope: ClassVar[Scope] = "tensor"
     lazy = False
-    """Whether rows that a gradient does not touch are left alone."""
-
-    clock: dict[str, float] = {}
-    """Scalars that `tick` advances once per update, and their start."""
-
+    owns_decay = False
+    clock: Mapping[str, float] = {}
     shared_clock = True
-    """Whether one clock serves all weights, or each has its own."""
-
     keras_order: tuple[tuple[str, ...], ...] | None = None
-    """The slots as Keras's class saves them: group by group, then by weight."""
 
-    def __init__(self, options: "Options") -> None:
-        """Reads the options that shape the rule."""
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        raise NotImplementedError
+    def slots(self, view: MatrixView) -> dict[str, Slot]:
+        """The state of one weight, under any names."""
+        return {}
 
     def tick(self, clock: State, hyper: Hypers) -> State:
-        """Returns the next clock, and whatever else `hyper` should hold."""
+        """Returns the next clock, and whatever else `hyper` should hold.
+
+        A boolean among them is one that `rules.branch` may go by.
+        """
         return {}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         """Returns the step to subtract from the weight, and the next state."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs an `update`.")
 
-    def update_all(
-        self,
-        gradients: Sequence[Tensor],
-        state: Columns,
-        hyper: Hypers,
-        layouts: Sequence[MatrixView],
-        orthogonalize: Orthogonalize,
-    ) -> tuple[list[Tensor], Columns]:
-        """`update` for a chunk. A rule that batches weights overrides this."""
-        results = [
-            self.update(g, {k: v[i] for k, v in state.items()}, hyper, layout)
-            for i, (g, layout) in enumerate(zip(gradients, layouts))
-        ]
-        steps = [step for step, _ in results]
-        return steps, {k: [new[k] for _, new in results] for k in state}
-
-    def project(self, weight: Tensor, hyper: Hypers) -> Tensor:
+    def project(
+        self, weight: Tensor, state: State, hyper: Hypers, view: MatrixView
+    ) -> Tensor:
         """Adjusts the weight after the step and the decay."""
         return weight
 
-    def describe(self) -> str:
-        """What `summary()` should add to the name of the fast path."""
-        return ""
+    def evaluation_weight(
+        self, weight: Tensor, state: State, hyper: Hypers
+    ) -> Tensor:
+        """What `averaged_weights()` holds in place of `weight`."""
+        return weight
 
     def from_keras(self, state: State) -> State:
         """Converts the arrays that Keras's class saved for one weight."""
@@ -127,62 +192,57 @@ class Rule:
         return {}
 
 
-class Options:
-    """A rule's view of the settings of the optimizer that hosts it.
+class OrthogonalRule(Rule):
+    """A rule in three parts: `before`, orthogonalisation, and `after`.
 
-    An argument that the host lacks has the default of the rule's own class.
+    The middle part runs on the matrices of many weights at once, and devices
+    share it. So such a rule has no `update`.
+
+    Attributes:
+        coefficients: One `(a, b, c)` for each Newton-Schulz iteration.
+        dtype: The type to iterate in, or `"auto"` for the fastest safe one.
+        after_slots: The slots that belong to `after`. The others are those of
+            `before`.
+
+    Example:
+
+    >>> class SpectralRule(rules.OrthogonalRule):
+    ...     def before(self, gradient, state, hyper, view):
+    ...         return gradient, {}
+    ...
+    ...     def after(self, blocks, state, hyper, view):
+    ...         return [hyper.learning_rate for _ in blocks], {}
     """
 
-    def __init__(self, host: Any, rule_name: str) -> None:
-        self._host = host
-        self._aliases = host._aliases(rule_name)
-        self._owner = OPTIMIZERS[rule_name]
+    scope = "matrix"
+    coefficients: Coefficients = ((3.4445, -4.775, 2.0315),) * 5
+    dtype = "auto"
+    after_slots: tuple[str, ...] = ()
 
-    def __getattr__(self, name: str) -> Any:
-        if (hosted := self.hosted_as(name)) is not None:
-            return getattr(self._host, hosted)
-        default = inspect.signature(self._owner).parameters[name].default
-        return settings.declared(self._owner)[name].convert(default)
+    def before(
+        self, gradient: Tensor, state: State, hyper: Hypers, view: MatrixView
+    ) -> tuple[Tensor, State]:
+        """Returns the direction, in the weight's shape, and the next state."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `before`.")
 
-    def hosted_as(self, name: str) -> str | None:
-        """The host's name for the argument, if it has one."""
-        name = self._aliases.get(name, name)
-        return name if name in self._host._settings.values else None
+    def after(
+        self,
+        blocks: Sequence[Tensor],
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
+    ) -> tuple[list[Scalar], State]:
+        """Returns a gain for each orthogonalised block, and the next state.
 
-    def uses(self, name: str) -> bool:
-        """Whether a hyperparameter is on. If not, it has to stay off."""
-        if (hosted := self.hosted_as(name)) is None:
-            return bool(getattr(self, name))
-        own = self._host._settings
-        source = own.values[hosted]
-        source.is_pinned_off = source.is_off and hosted not in own.held_on
-        if not source.is_pinned_off:
-            own.held_on.add(hosted)
-        return not source.is_pinned_off
-
-    def constant(self, name: str) -> float:
-        """The default of a hyperparameter that the host lacks."""
-        return float(getattr(self, name) or 0.0)
-
-    def product_dtype(self, dtype: str) -> str:
-        """Resolves `"auto"` to the fastest safe type for matrix products."""
-        return (
-            self._host._engine.paths.product_dtype if dtype == "auto" else dtype
-        )
+        The step is each block times its gain, which may have any shape that
+        broadcasts against it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs an `after`.")
 
 
-OPTIMIZERS: dict[str, Any] = {}
-"""The class behind each name that `Group(rule=...)` takes."""
+RULES: dict[str, type[Rule]] = {}
+"""The rule behind each name that `Group(rule=...)` takes."""
 
 
-def export(name: str, rule: type[Rule]) -> Callable[[Any], Any]:
-    """Registers an optimizer class with Keras, and its rule under `name`."""
-
-    def register(cls: Any) -> Any:
-        cls._rule_name, cls._rule_class = name, rule
-        OPTIMIZERS[name] = cls
-        # Saved files name the module, so it must be the public one.
-        cls.__module__ = "keras_optim"
-        return keras.saving.register_keras_serializable("keras_optim")(cls)
-
-    return register
+def family_of(name: str) -> str:
+    return RULES[name].family if name in RULES else name

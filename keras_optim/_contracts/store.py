@@ -10,6 +10,7 @@ from keras_optim._tensors import branch
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
+from keras_optim._types import State
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
@@ -17,11 +18,8 @@ from keras_optim._types import Variable
 class Store:
     """The values of variables during a step. This one is eager."""
 
-    gate: Tensor | None = None
-    """If set, writes take effect only where this flag is true."""
-
     is_sharded = False
-    """Whether tensors may be sharded, so that they need `Backend.whole`."""
+    """Whether `read` or `whole` may gather a tensor from other devices."""
 
     def read(self, variable: Variable) -> Tensor:
         return ops.convert_to_tensor(variable, dtype_of(variable))
@@ -36,11 +34,13 @@ class Store:
     def read_all(self, variables: Sequence[Variable]) -> list[Tensor]:
         return [self.read(variable) for variable in variables]
 
-    def write_all(
-        self, variables: Sequence[Variable], values: Sequence[Tensor]
-    ) -> None:
-        for variable, value in zip(variables, values):
-            self.write(variable, value)
+    def unshared(self, results: State, read: State) -> State:
+        """`results`, safe from writes to the variables that were `read`."""
+        return results
+
+    def whole(self, gradient: Tensor) -> Tensor:
+        """All of a gradient that may be sharded."""
+        return gradient
 
     def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
         return ops.take(self.read(variable), rows, axis=0)
@@ -59,7 +59,7 @@ class Store:
         """Whether Python may look at the value of `flag`."""
         return True
 
-    def settle(
+    def read_flags(
         self, flags: dict[Any, Scalar], may_wait: bool
     ) -> dict[Any, Scalar]:
         """Turns flags into booleans where that is possible.
@@ -73,19 +73,24 @@ class Store:
         flag: Scalar,
         body: Callable[[], Any],
         variables: Sequence[Variable],
+        is_usual: bool = False,
     ) -> None:
-        """Runs `body`, which may write to `variables`, if `flag` is set."""
+        """Runs `body`, which may write to `variables`, if `flag` is set.
+
+        If the flag `is_usual`, a store may always do the work, and drop it.
+        """
         if isinstance(flag, bool) or self.is_known(flag):
             if flag:
                 body()
         else:
-            self.when_unknown(flag, body, variables)
+            self.when_unknown(flag, body, variables, is_usual)
 
     def when_unknown(
         self,
         flag: Tensor,
         body: Callable[[], Any],
         variables: Sequence[Variable],
+        is_usual: bool,
     ) -> None:
         raise NotImplementedError
 
@@ -98,8 +103,3 @@ class Store:
         return branch(
             bool(flag) if self.is_known(flag) else flag, if_true, if_false
         )
-
-    def refuse(self, flag: Scalar, message: str) -> None:
-        """Raises if `flag` is set, where the backend can."""
-        if flag is True:
-            raise ValueError(message)

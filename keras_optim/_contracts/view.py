@@ -16,11 +16,20 @@ from keras_optim._types import Tensor
 class MatrixView:
     """A weight's shape and the meaning of its axes.
 
+    A **block** is a stack of equal matrices, of shape `(batch, fan_in,
+    fan_out)`. A weight has one for each of its `splits`.
+
     Attributes:
         shape: The shape of the weight.
         input_axes: Empty if the weight is not read as matrices.
         batch_axes: Axes along which each index is a matrix of its own.
         splits: Sizes of the pieces that the last axis is cut into, if any.
+
+    Example:
+
+    >>> view = rules.MatrixView((8, 2, 4), input_axes=(0,))
+    >>> view.matrices
+    [(8, 8)]
     """
 
     shape: Shape
@@ -29,21 +38,36 @@ class MatrixView:
     splits: tuple[int, ...] = ()
 
     @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """The axes within one row. Each entry of a vector is a row."""
+        return tuple(range(1, len(self.shape)))
+
+    def per_row(self, vector: Tensor) -> Tensor:
+        """Shapes one value per row so that it broadcasts over the rows."""
+        return vector[(..., *[None] * len(self.row_axes))]
+
+    @functools.cached_property
     def _output_axes(self) -> tuple[int, ...]:
         taken = self.input_axes + self.batch_axes
         return tuple(a for a in range(len(self.shape)) if a not in taken)
 
     @functools.cached_property
-    def _order(self) -> tuple[int, ...]:
+    def order(self) -> tuple[int, ...]:
+        """The axes as a block has them: batch, input, output."""
         return self.batch_axes + self.input_axes + self._output_axes
 
     @functools.cached_property
-    def in_order(self) -> bool:
+    def _in_order(self) -> bool:
         """Whether a piece becomes its block by a reshape alone."""
-        return self._order == tuple(range(len(self.shape)))
+        return self.order == tuple(range(len(self.shape)))
 
     @functools.cached_property
-    def _pieces(self) -> list[Shape]:
+    def pieces(self) -> list[Shape]:
+        """The shapes that `splits` cuts the weight into."""
         return [(*self.shape[:-1], n) for n in self.splits or self.shape[-1:]]
 
     @functools.cached_property
@@ -54,28 +78,29 @@ class MatrixView:
         groups = (self.batch_axes, self.input_axes, self._output_axes)
         return tuple(
             tuple(math.prod(piece[a] for a in axes) for axes in groups)
-            for piece in self._pieces
+            for piece in self.pieces
         )
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
+        """`(fan_in, fan_out)` for each matrix."""
         return [(n, m) for batch, n, m in self.blocks for _ in range(batch)]
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Turns a tensor of the weight's shape into its blocks."""
         pieces = cut(x, self.splits, axis=-1)
-        if not self.in_order:
-            pieces = [ops.transpose(piece, self._order) for piece in pieces]
+        if not self._in_order:
+            pieces = [ops.transpose(piece, self.order) for piece in pieces]
         return [ops.reshape(p, block) for p, block in zip(pieces, self.blocks)]
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`."""
         pieces = [
-            ops.reshape(block, [piece[a] for a in self._order])
-            for block, piece in zip(blocks, self._pieces)
+            ops.reshape(block, [piece[a] for a in self.order])
+            for block, piece in zip(blocks, self.pieces)
         ]
-        if not self.in_order:
-            back = [self._order.index(a) for a in range(len(self.shape))]
+        if not self._in_order:
+            back = [self.order.index(a) for a in range(len(self.shape))]
             pieces = [ops.transpose(piece, back) for piece in pieces]
         return glue(pieces, axis=-1)
 

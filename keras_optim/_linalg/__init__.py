@@ -1,1 +1,1 @@
-"""Orthogonalisation and its coefficient tables."""
+"""Orthogonalisation, and norms that do not overflow."""

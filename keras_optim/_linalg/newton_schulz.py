@@ -1,70 +1,95 @@
-"""The Newton-Schulz iteration, written over one primitive: a fused product."""
+"""The Newton-Schulz iteration, written over fused products."""
 
+import math
 from collections.abc import Callable
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TypeAlias
 
 from keras import ops
 
-from keras_optim._contracts.view import cut
-from keras_optim._contracts.view import glue
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
-from keras_optim._tensors import larger
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import working_dtype
 from keras_optim._types import Coefficients
-from keras_optim._types import Shape
 from keras_optim._types import Tensor
 
-# Below this, an update fades with its matrix instead of being normalised, so
-# momentum that only decays does not move a weight at full speed for ever.
-NEGLIGIBLE = 1e-20
+SymmetricProduct: TypeAlias = Callable[
+    [Tensor, Tensor | None, Tensor | None, float, float], Tensor
+]
+"""`Products.symmetric` without its `shift`."""
+
+# Rounding to float16 leaves a Gram matrix with eigenvalues down to about this
+# (Zhang, Amsel, Chen and Dao, 2026).
+_SPURIOUS = -4e-4
+# The classic table's three steps amplify those 45 times, and are stable.
+_MAX_GROWTH = 48
 
 
-class Product(Protocol):
-    """Computes `alpha * x @ y + beta * z` on stacks, rounding once.
+MIN_SYMMETRIC_SIDE = 512
+"""Below this, too few tiles lie off the diagonal for a triangle to gain."""
 
-    `y=None` stands for the transpose of `x`. `symmetric` promises that the
-    result is.
+
+class WrongResult(Exception):
+    """A kernel does not compute what it stands for."""
+
+
+def gains_from_symmetry(side: int, dtype: str) -> bool:
+    return side >= MIN_SYMMETRIC_SIDE and dtype in HALF_TYPES
+
+
+class Products:
+    """Products of stacks that round once. These are plain `keras.ops`.
+
+    Args:
+        symmetric: A user's product for results that are symmetric.
     """
 
-    def __call__(
+    on_tensor_cores = False
+    """Whether a float16 product is rounded once, and passes are costly."""
+
+    def __init__(self, symmetric: SymmetricProduct | None = None) -> None:
+        self.registered = symmetric
+
+    def general(
         self,
         x: Tensor,
-        y: Tensor | None = None,
+        y: Tensor | None,
         z: Tensor | None = None,
-        *,
         alpha: float = 1.0,
         beta: float = 1.0,
-        symmetric: bool = True,
-    ) -> Tensor: ...
-
-
-def fuse(matmul: Callable[[Tensor, Tensor | None], Tensor]) -> Product:
-    """Makes a `Product` of a matmul whose result is in the working type."""
-
-    def product(
-        x: Tensor,
-        y: Tensor | None = None,
-        z: Tensor | None = None,
-        *,
-        alpha: float = 1.0,
-        beta: float = 1.0,
-        symmetric: bool = True,
     ) -> Tensor:
-        result = matmul(x, y)
+        """`alpha * x @ y + beta * z`, or `x @ y`. `y=None` is `x.mT`."""
+        result = self.matmul(x, y)
         if z is not None:
             result = alpha * result + beta * cast(z, dtype_of(result))
         return cast(result, dtype_of(x))
 
-    return product
+    def symmetric(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        z: Tensor | None = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        shift: float = 0.0,
+    ) -> Tensor:
+        """`general` for a symmetric result, plus `shift` on the diagonal."""
+        result = (self.registered or self.general)(x, y, z, alpha, beta)
+        return self.shifted(result, shift) if shift else result
 
+    def matmul(self, x: Tensor, y: Tensor | None) -> Tensor:
+        """The product in the working type."""
+        wide = working_dtype(dtype_of(x))
+        x = cast(x, wide)
+        return x @ (transpose(x) if y is None else cast(y, wide))
 
-def widened_matmul(x: Tensor, y: Tensor | None) -> Tensor:
-    wide = working_dtype(dtype_of(x))
-    x = cast(x, wide)
-    return x @ (transpose(x) if y is None else cast(y, wide))
+    def shifted(self, x: Tensor, shift: float) -> Tensor:
+        """`x` plus `shift` on the diagonal. It may overwrite `x`."""
+        wide = working_dtype(dtype_of(x))
+        identity = ops.eye(shape_of(x)[1], dtype=wide)
+        return cast(cast(x, wide) + shift * identity, dtype_of(x))
 
 
 def transpose(stack: Tensor) -> Tensor:
@@ -73,75 +98,67 @@ def transpose(stack: Tensor) -> Tensor:
 
 def plain(stack: Tensor, coefficients: Coefficients, dtype: str) -> Tensor:
     """The iteration as published, in `keras.ops` alone."""
-    x, product = cast(stack, dtype), fuse(widened_matmul)
+    x = cast(stack, dtype)
     for row in coefficients:
-        x = _one_step(x, row, product)
+        x = _one_step(x, row, Products())
     return x
 
 
 def fast(
-    stack: Tensor, coefficients: Coefficients, dtype: str, product: Product
+    products: Products, stack: Tensor, coefficients: Coefficients, dtype: str
 ) -> Tensor:
     """The same function as `plain`, in the form that needs fewer FLOPs."""
     x, rows = cast(stack, dtype), list(coefficients)
     _, n, m = shape_of(x)
-    # Two steps cost 8 m/n + 4 units of n^3, or 4 m/n + 10 in the Gram form.
-    while m > 1.5 * n and len(rows) >= 2:
-        x = _two_gram_steps(x, rows.pop(0), rows.pop(0), product)
-    for row in rows:
-        x = _one_step(x, row, product)
+    is_fine = products.on_tensor_cores and dtype == "float16"
+    while rows:
+        # Two steps cost 8 m/n + 4 units of n^3, or 4 m/n + 10 in the Gram form.
+        length = 2 if m > 1.5 * n else 1
+        if length == 2 and is_fine and _growth(rows[:3]) <= _MAX_GROWTH:
+            length = 3
+        run, rows = rows[:length], rows[length:]
+        if len(run) > 1:
+            x = _gram_steps(x, run, products)
+        else:
+            x = _one_step(x, run[0], products, folds=is_fine)
     return x
 
 
-def _one_step(x: Tensor, row: Sequence[float], product: Product) -> Tensor:
+def _one_step(
+    x: Tensor, row: Sequence[float], products: Products, folds: bool = False
+) -> Tensor:
     a, b, c = row
-    gram = product(x)
-    z = product(gram, gram, gram, alpha=c, beta=b)
-    return product(z, x, x, beta=a, symmetric=False)
+    gram = products.symmetric(x)
+    z = products.symmetric(gram, gram, gram, c, b, shift=a if folds else 0.0)
+    return products.general(z, x, None if folds else x, beta=a)
 
 
-def _two_gram_steps(
-    x: Tensor, first: Sequence[float], second: Sequence[float], product: Product
+def _gram_steps(
+    x: Tensor, rows: Sequence[Sequence[float]], products: Products
 ) -> Tensor:
     """Iterates on the small Gram matrix (Zhang, Amsel, Chen and Dao, 2026).
 
     Rounding gives it negative eigenvalues that every step amplifies. Going
-    back to `x` after two steps is what keeps bfloat16 stable.
+    back to `x` after two steps is what keeps bfloat16 stable. float16 lasts
+    for three, unless they are steep.
     """
-    a, b, c = first
-    r = product(x)
-    z = product(r, r, r, alpha=c, beta=b)
-    h = product(r, z, r, beta=a)
-    r = product(z, h, h, beta=a)
-    wide = working_dtype(dtype_of(z))
-    identity = ops.eye(shape_of(z)[1], dtype=wide)
-    q = cast(cast(z, wide) + a * identity, dtype_of(z))
-    a, b, c = second
-    z = product(r, r, r, alpha=c, beta=b)
-    q = product(q, z, q, beta=a)
-    return product(q, x, symmetric=False)
+    r, q = products.symmetric(x), None
+    for k, (a, b, c) in enumerate(rows, start=1):
+        z = products.symmetric(r, r, r, c, b)
+        if k < len(rows):
+            h = products.symmetric(r, z, r, beta=a)
+            r = products.symmetric(z, h, h, beta=a)
+        if q is None:
+            q = products.shifted(z, a)
+        else:
+            q = products.symmetric(q, z, q, beta=a)
+    return products.general(q, x)
 
 
-def normalize(stack: Tensor) -> Tensor:
-    """Gives each matrix a Frobenius norm of 1, whatever its magnitude."""
-    peak = ops.max(ops.abs(stack), axis=(1, 2), keepdims=True)
-    stack = stack * (1 / ops.clip(peak, NEGLIGIBLE, 1 / NEGLIGIBLE))
-    norm = ops.sqrt(ops.sum(stack * stack, axis=(1, 2), keepdims=True))
-    return stack * (1 / larger(norm, 1.0))
-
-
-def on_blocks(
-    blocks: Sequence[Tensor], iterate: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    """Runs `iterate` once per shape, on normalised matrices laid wide."""
-    by_shape: dict[Shape, list[int]] = {}
-    for i, block in enumerate(blocks):
-        by_shape.setdefault(shape_of(block)[1:], []).append(i)
-    results = list(blocks)
-    for (n, m), members in by_shape.items():
-        stack = normalize(glue([blocks[i] for i in members], axis=0))
-        done = transpose(iterate(transpose(stack))) if n > m else iterate(stack)
-        sizes = [blocks[i].shape[0] for i in members]
-        for i, block in zip(members, cut(done, sizes, axis=0)):
-            results[i] = cast(block, dtype_of(stack))
-    return results
+def _growth(rows: Sequence[Sequence[float]]) -> float:
+    """What a run of Gram steps multiplies a spurious direction by."""
+    eigenvalue, factors = _SPURIOUS, []
+    for a, b, c in rows:
+        factors.append(a + (b + c * eigenvalue) * eigenvalue)
+        eigenvalue *= factors[-1] * factors[-1]
+    return abs(math.prod(factors))

@@ -4,31 +4,32 @@ from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class AdadeltaRule(Rule):
-    family = "adadelta"
-    hyperparameters = ("rho", "epsilon")
-    is_entangled = True
+class AdadeltaRule(rules.Rule):
+    scope = "entry"
     keras_order = (("velocity", "delta_velocity"),)
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        return {"velocity": Slot("squared"), "delta_velocity": Slot("squared")}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        return {
+            "velocity": rules.Slot("squared"),
+            "delta_velocity": rules.Slot("squared"),
+        }
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         rho, epsilon = hyper.rho, hyper.epsilon
         v = rho * state["velocity"] + (1 - rho) * gradient * gradient
@@ -38,8 +39,8 @@ class AdadeltaRule(Rule):
         return hyper.learning_rate * delta, {"velocity": v, "delta_velocity": u}
 
 
-@export("adadelta", AdadeltaRule)
-class Adadelta(Optimizer):
+@rules.register("adadelta", AdadeltaRule)
+class Adadelta(rules.Optimizer):
     """Adadelta. A drop-in for `keras.optimizers.Adadelta`.
 
     Args:
@@ -54,8 +55,8 @@ class Adadelta(Optimizer):
     >>> optimizer = Adadelta(1.0, rho=0.9)
     """
 
-    rho = Hyper(checks.UP_TO_ONE)
-    epsilon = Hyper(checks.NON_NEGATIVE)
+    rho = rules.Hyper(checks.UP_TO_ONE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
 
     def __init__(
         self,
@@ -74,4 +75,4 @@ class Adadelta(Optimizer):
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

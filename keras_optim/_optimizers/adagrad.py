@@ -4,43 +4,41 @@ from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class AdagradRule(Rule):
-    family = "adagrad"
-    hyperparameters = ("epsilon",)
+class AdagradRule(rules.Rule):
+    scope = "entry"
     keras_order = (("accumulator",),)
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.start = options.initial_accumulator_value
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        return {"accumulator": Slot("squared", initial=self.start)}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        return {"accumulator": rules.Slot("squared", initial=self.start)}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         h = state["accumulator"] + gradient * gradient
         step = hyper.learning_rate * gradient / ops.sqrt(h + hyper.epsilon)
         return step, {"accumulator": h}
 
 
-@export("adagrad", AdagradRule)
-class Adagrad(Optimizer):
+@rules.register("adagrad", AdagradRule)
+class Adagrad(rules.Optimizer):
     """Adagrad. A drop-in for `keras.optimizers.Adagrad`.
 
     Args:
@@ -55,8 +53,8 @@ class Adagrad(Optimizer):
     >>> optimizer = Adagrad(0.1, initial_accumulator_value=0.0)
     """
 
-    initial_accumulator_value = Option(checks.NON_NEGATIVE)
-    epsilon = Hyper(checks.NON_NEGATIVE)
+    initial_accumulator_value = rules.Option(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
 
     def __init__(
         self,
@@ -75,4 +73,4 @@ class Adagrad(Optimizer):
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

@@ -4,40 +4,35 @@ from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._tensors import larger
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Scalar
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import Scalar
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class AdamRule(Rule):
-    family = "adam"
-    hyperparameters = ("beta_1", "beta_2", "epsilon")
+class AdamRule(rules.Rule):
+    scope = "entry"
     clock = {"beta_1_power": 1.0, "beta_2_power": 1.0}
     keras_order = (("momentum", "velocity"), ("max_velocity",))
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.amsgrad = options.amsgrad
         self.corrects_epsilon = options.epsilon_mode == "paper"
         self.shared_clock = options.use_global_beta_pow
         self.lazy = options.lazy
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        slots = {"momentum": Slot("signed"), "velocity": Slot("squared")}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        slots = {
+            "momentum": rules.Slot("signed"),
+            "velocity": rules.Slot("squared"),
+        }
         return slots | (
-            {"max_velocity": Slot("squared")} if self.amsgrad else {}
+            {"max_velocity": rules.Slot("squared")} if self.amsgrad else {}
         )
 
     def tick(self, clock: State, hyper: Hypers) -> State:
@@ -55,14 +50,19 @@ class AdamRule(Rule):
         }
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         beta_1, beta_2 = hyper.beta_1, hyper.beta_2
         m = beta_1 * state["momentum"] + (1 - beta_1) * gradient
         v = beta_2 * state["velocity"] + (1 - beta_2) * gradient * gradient
         new = {"momentum": m, "velocity": v}
         if self.amsgrad:
-            v = new["max_velocity"] = larger(v, state["max_velocity"])
+            v = new["max_velocity"] = rules.maximum(v, state["max_velocity"])
         rate = hyper.learning_rate * hyper.correction
         return rate * m / (ops.sqrt(v) + hyper.epsilon_hat), new
 
@@ -75,8 +75,8 @@ class AdamRule(Rule):
         }
 
 
-@export("adam", AdamRule)
-class Adam(Optimizer):
+@rules.register("adam", AdamRule)
+class Adam(rules.Optimizer):
     """Adam. A drop-in for `keras.optimizers.Adam`.
 
     Args:
@@ -98,13 +98,13 @@ class Adam(Optimizer):
     >>> optimizer = Adam(1e-3, epsilon=1e-8, epsilon_mode="paper")
     """
 
-    beta_1 = Hyper(checks.BELOW_ONE)
-    beta_2 = Hyper(checks.BELOW_ONE)
-    epsilon = Hyper(checks.NON_NEGATIVE)
-    amsgrad = Option(checks.flag)
-    epsilon_mode = Option(checks.one_of("hat", "paper"))
-    use_global_beta_pow = Option(checks.flag)
-    lazy = Option(checks.flag)
+    beta_1 = rules.Hyper(checks.BELOW_ONE)
+    beta_2 = rules.Hyper(checks.BELOW_ONE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    amsgrad = rules.Option(checks.flag)
+    epsilon_mode = rules.Option(checks.one_of("hat", "paper"))
+    use_global_beta_pow = rules.Option(checks.flag)
+    lazy = rules.Option(checks.flag)
 
     def __init__(
         self,
@@ -129,10 +129,10 @@ class Adam(Optimizer):
         lazy: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))
 
 
-@export("adamw", AdamRule)
+@rules.register("adamw", AdamRule)
 class AdamW(Adam):
     """Adam with decoupled decay. A drop-in for `keras.optimizers.AdamW`.
 
@@ -168,4 +168,4 @@ class AdamW(Adam):
         lazy: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

@@ -1,101 +1,75 @@
 """Muon (Jordan et al., 2024) and NorMuon (Li et al., arXiv:2510.05491)."""
 
-import contextlib
-import dataclasses
 import math
+from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._contracts.view import cut
-from keras_optim._contracts.view import glue
-from keras_optim._linalg import coefficients
-from keras_optim._linalg import newton_schulz
-from keras_optim._routing.router import Router
-from keras_optim._routing.selection import check_globs
-from keras_optim._tensors import choose
-from keras_optim._tensors import dtype_of
-from keras_optim._types import Columns
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Orthogonalize
-from keras_optim._types import Scalar
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim._optimizers import muon_coefficients
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import Scalar
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 _NORMUON_BETA, _NORMUON_EPSILON = 0.95, 1e-10
 _FOLLOWS = -1.0  # How `adam_weight_decay="auto"` is stored.
+_ADAMS = ("adam", "adamw")
 
 
-class MuonRule(Rule):
-    family = "muon"
-    hyperparameters = ("momentum",)
-    on_matrices = orthogonalizes = True
-    elementwise = False
-
-    def __init__(self, options: Options) -> None:
+class MuonRule(rules.OrthogonalRule):
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.nesterov, self.normuon = options.nesterov, options.normuon
         self.scaling, self.rms_rate = options.scale, options.rms_rate
-        self.coefficients = options.ns_coefficients
-        if self.coefficients == "classic":
+        self.dtype, table = options.ns_dtype, options.ns_coefficients
+        if table == "classic":
             row = (options.muon_a, options.muon_b, options.muon_c)
-            self.coefficients = (row,) * options.ns_steps
-        elif self.coefficients == "polar_express":
-            self.coefficients = coefficients.polar_express(options.ns_steps)
-        self.is_auto = options.ns_dtype == "auto"
-        self.dtype = options.product_dtype(options.ns_dtype)
+            table = (row,) * options.ns_steps
+        elif table == "polar_express":
+            table = muon_coefficients.polar_express(options.ns_steps)
+        self.coefficients = table
+        self.after_slots = ("neuron_velocity",) if self.normuon else ()
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        slots = {"momentum": Slot("signed")}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        slots = {"momentum": rules.Slot("signed")}
         if self.normuon:
-            slots["neuron_velocity"] = Slot("exact", (sum(_neurons(layout)),))
+            neurons = sum(batch * fan_out for batch, _, fan_out in view.blocks)
+            slots["neuron_velocity"] = rules.Slot("exact", (neurons,))
         return slots
 
-    def update_all(
+    def before(
+        self, gradient: Tensor, state: State, hyper: Hypers, view: MatrixView
+    ) -> tuple[Tensor, State]:
+        m = hyper.momentum * state["momentum"] + gradient
+        direction = hyper.momentum * m + gradient if self.nesterov else m
+        return direction, {"momentum": m}
+
+    def after(
         self,
-        gradients: Sequence[Tensor],
-        state: Columns,
+        blocks: Sequence[Tensor],
+        state: State,
         hyper: Hypers,
-        layouts: Sequence[MatrixView],
-        orthogonalize: Orthogonalize,
-    ) -> tuple[list[Tensor], Columns]:
-        beta, layout = hyper.momentum, layouts[0]
-        momenta = [beta * m + g for m, g in zip(state["momentum"], gradients)]
-        directions = momenta
-        if self.nesterov:
-            directions = [beta * m + g for m, g in zip(momenta, gradients)]
-        dtype = self.dtype_for(gradients[0])
-        blocks = iter(
-            newton_schulz.on_blocks(
-                [block for x in directions for block in layout.split(x)],
-                lambda stack: orthogonalize(stack, self.coefficients, dtype),
-            )
-        )
+        view: MatrixView,
+    ) -> tuple[list[Scalar], State]:
         rates = [
-            hyper.learning_rate * self.scale(n, m) for _, n, m in layout.blocks
+            hyper.learning_rate * self.scale(n, m) for _, n, m in view.blocks
         ]
-        steps, velocities = [], []
-        for i in range(len(gradients)):
-            own = [next(blocks) for _ in layout.blocks]
-            if self.normuon:
-                own, v = _balance_neurons(
-                    own, state["neuron_velocity"][i], layout
-                )
-                velocities.append(v)
-            steps.append(layout.join([r * o for r, o in zip(rates, own)]))
-        new = {"momentum": momenta, "neuron_velocity": velocities}
-        return steps, {key: new[key] for key in state}
+        if not self.normuon:
+            return rates, {}
+        gains, velocities, end = [], [], 0
+        for block, rate, (batch, _, m) in zip(blocks, rates, view.blocks):
+            start, end = end, end + batch * m
+            v = ops.reshape(state["neuron_velocity"][start:end], (batch, 1, m))
+            gain, v = _balance_neurons(block, v)
+            gains.append(rate * gain)
+            velocities.append(ops.reshape(v, (-1,)))
+        return gains, {"neuron_velocity": ops.concatenate(velocities)}
 
     def scale(self, fan_in: int, fan_out: int) -> float:
         if self.scaling == "original":
@@ -106,50 +80,27 @@ class MuonRule(Rule):
             return 1.0
         return self.rms_rate * math.sqrt(max(fan_in, fan_out))
 
-    def dtype_for(self, gradient: Tensor) -> str:
-        """The type to iterate in. Who asks for float64 weights means it."""
-        is_wide = self.is_auto and dtype_of(gradient) == "float64"
-        return "float64" if is_wide else self.dtype
 
-    def describe(self) -> str:
-        return f"Newton-Schulz in {self.dtype}"
+def _balance_neurons(block: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Gains that even out each matrix's columns, and keep its norm."""
 
+    def norm(column_squares: Tensor) -> Tensor:
+        return ops.sqrt(ops.sum(column_squares, axis=2, keepdims=True))
 
-def _neurons(layout: MatrixView) -> list[int]:
-    return [batch * fan_out for batch, _, fan_out in layout.blocks]
-
-
-def _balance_neurons(
-    blocks: Sequence[Tensor], velocity: Tensor, layout: MatrixView
-) -> tuple[list[Tensor], Tensor]:
-    """Evens out the columns of each matrix, and keeps the matrix's norm."""
-
-    def norm(x: Tensor) -> Tensor:
-        return ops.sqrt(ops.sum(x * x, axis=(1, 2), keepdims=True))
-
-    balanced, velocities = [], []
-    for o, v in zip(blocks, cut(velocity, _neurons(layout), axis=0)):
-        square = ops.mean(o * o, axis=1, keepdims=True)
-        v = (
-            _NORMUON_BETA * ops.reshape(v, square.shape)
-            + (1 - _NORMUON_BETA) * square
-        )
-        even = o / (ops.sqrt(v) + _NORMUON_EPSILON)
-        balanced.append(even * (norm(o) / (norm(even) + _NORMUON_EPSILON)))
-        velocities.append(ops.reshape(v, (-1,)))
-    return balanced, glue(velocities, axis=0)
+    squares = ops.sum(block * block, axis=1, keepdims=True)
+    v = _NORMUON_BETA * v + (1 - _NORMUON_BETA) / block.shape[1] * squares
+    even = 1 / (ops.sqrt(v) + _NORMUON_EPSILON)
+    evened = norm(squares * even * even)
+    return even * (norm(squares) / (evened + _NORMUON_EPSILON)), v
 
 
 def _check_ns_dtype(name: str, value: Any) -> str:
-    if not isinstance(value, str | None):
-        with contextlib.suppress(ValueError, TypeError):
-            value = keras.backend.standardize_dtype(value)
     allowed = ("auto", "float16", "bfloat16", "float32", "float64")
-    return checks.one_of(*allowed)(name, value)
+    return checks.one_of(*allowed)(name, checks.dtype_name(value))
 
 
-@export("muon", MuonRule)
-class Muon(Optimizer):
+@rules.register("muon", MuonRule)
+class Muon(rules.Optimizer):
     """Orthogonalised momentum for hidden matrices, and AdamW for the rest.
 
     It takes the arguments of `keras.optimizers.Muon`. Attention and
@@ -192,26 +143,36 @@ class Muon(Optimizer):
     >>> model.compile(optimizer=Muon(learning_rate=3e-3), loss="mse")
     """
 
-    adam_beta_1 = Hyper(checks.BELOW_ONE)
-    adam_beta_2 = Hyper(checks.BELOW_ONE)
-    adam_weight_decay = Hyper(
-        checks.NON_NEGATIVE, words={None: 0.0, "auto": _FOLLOWS}
+    host_arguments = (
+        "adam_beta_1",
+        "adam_beta_2",
+        "adam_weight_decay",
+        "adam_lr_ratio",
+        "epsilon",
+        "exclude_layers",
+        "exclude_embeddings",
     )
-    adam_lr_ratio = Hyper(checks.NON_NEGATIVE)
-    epsilon = Hyper(checks.NON_NEGATIVE)
-    momentum = Hyper(checks.BELOW_ONE)
-    nesterov = Option(checks.flag)
-    exclude_layers = Option(check_globs)
-    exclude_embeddings = Option(checks.flag)
-    muon_a = Option(checks.FINITE)
-    muon_b = Option(checks.FINITE)
-    muon_c = Option(checks.FINITE)
-    ns_steps = Option(checks.integer(1))
-    ns_coefficients = Option(coefficients.check)
-    ns_dtype = Option(_check_ns_dtype)
-    rms_rate = Option(checks.optional(checks.POSITIVE))
-    scale = Option(checks.one_of("match_rms", "original", "spectral"))
-    normuon = Option(checks.flag)
+
+    adam_beta_1 = rules.Hyper(checks.BELOW_ONE)
+    adam_beta_2 = rules.Hyper(checks.BELOW_ONE)
+    adam_weight_decay = rules.Hyper(
+        checks.NON_NEGATIVE, named={None: 0.0, "auto": _FOLLOWS}
+    )
+    adam_lr_ratio = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    momentum = rules.Hyper(checks.BELOW_ONE)
+    nesterov = rules.Option(checks.flag)
+    exclude_layers = rules.Option(checks.globs)
+    exclude_embeddings = rules.Option(checks.flag)
+    muon_a = rules.Option(checks.FINITE)
+    muon_b = rules.Option(checks.FINITE)
+    muon_c = rules.Option(checks.FINITE)
+    ns_steps = rules.Option(checks.integer(1))
+    ns_coefficients = rules.Option(muon_coefficients.check)
+    ns_dtype = rules.Option(_check_ns_dtype)
+    rms_rate = rules.Option(checks.optional(checks.POSITIVE))
+    scale = rules.Option(checks.one_of("match_rms", "original", "spectral"))
+    normuon = rules.Option(checks.flag)
 
     def __init__(
         self,
@@ -248,31 +209,20 @@ class Muon(Optimizer):
         normuon: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))
 
-    def _router(self) -> Router:
-        return dataclasses.replace(
-            super()._router(),
-            excluded=self.exclude_layers,
-            tables_are_matrices=not self.exclude_embeddings,
-        )
+    @classmethod
+    def hosted_name(cls, rule: str, name: str) -> str:
+        is_own = rule in _ADAMS and name in ("beta_1", "beta_2")
+        return f"adam_{name}" if is_own else name
 
-    def _aliases(self, rule: str) -> dict[str, str]:
-        if rule not in ("adam", "adamw"):
-            return {}
-        return {"beta_1": "adam_beta_1", "beta_2": "adam_beta_2"}
-
-    def _rates(
-        self, rule: str, values: dict[str, Scalar]
+    @classmethod
+    def hosted_rates(
+        cls, rule: str, values: Mapping[str, Scalar]
     ) -> tuple[Scalar, Scalar]:
-        rate, decay = super()._rates(rule, values)
-        if not self._aliases(rule):
+        rate, decay = super().hosted_rates(rule, values)
+        if rule not in _ADAMS:
             return rate, decay
         own = values["adam_weight_decay"]
-        return rate * values["adam_lr_ratio"], choose(
-            own == _FOLLOWS, decay, own
-        )
-
-    def _rate_ratio(self, rule: str) -> float:
-        is_scaled = self._aliases(rule) and not callable(self.adam_lr_ratio)
-        return self.adam_lr_ratio if is_scaled else 1.0
+        follows = (abs(own) - own) / 2  # 1 for "auto", and else 0.
+        return rate * values["adam_lr_ratio"], follows * decay + (own + follows)

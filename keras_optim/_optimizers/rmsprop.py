@@ -4,41 +4,39 @@ from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class RMSpropRule(Rule):
-    family = "rmsprop"
-    hyperparameters = ("rho", "momentum", "epsilon")
+class RMSpropRule(rules.Rule):
+    scope = "entry"
     keras_order = (("velocity",), ("momentum",), ("mean",))
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.has_momentum = options.uses("momentum")
-        self.centered = self.is_entangled = options.centered
+        self.centered = options.centered
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        slots = {"velocity": Slot("squared")}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        slots = {"velocity": rules.Slot("squared")}
         if self.has_momentum:
-            slots["momentum"] = Slot("signed")
+            slots["momentum"] = rules.Slot("signed")
         if self.centered:
-            slots["mean"] = Slot("signed")
+            slots["mean"] = rules.Slot("signed")
         return slots
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         rho, new = hyper.rho, {}
         if self.centered:
@@ -61,8 +59,8 @@ class RMSpropRule(Rule):
         return state | {"velocity": variance.clip(min=0)}
 
 
-@export("rmsprop", RMSpropRule)
-class RMSprop(Optimizer):
+@rules.register("rmsprop", RMSpropRule)
+class RMSprop(rules.Optimizer):
     """RMSprop. A drop-in for `keras.optimizers.RMSprop`.
 
     Args:
@@ -79,10 +77,10 @@ class RMSprop(Optimizer):
     >>> optimizer = RMSprop(1e-3, momentum=0.9, centered=True)
     """
 
-    rho = Hyper(checks.UP_TO_ONE)
-    momentum = Hyper(checks.UP_TO_ONE)
-    epsilon = Hyper(checks.POSITIVE)
-    centered = Option(checks.flag)
+    rho = rules.Hyper(checks.UP_TO_ONE)
+    momentum = rules.Hyper(checks.UP_TO_ONE)
+    epsilon = rules.Hyper(checks.POSITIVE)
+    centered = rules.Option(checks.flag)
 
     def __init__(
         self,
@@ -103,4 +101,4 @@ class RMSprop(Optimizer):
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

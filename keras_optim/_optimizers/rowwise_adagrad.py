@@ -1,59 +1,61 @@
 """FBGEMM's row-wise Adagrad: one number of state per row."""
 
+import math
 from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._tensors import larger
-from keras_optim._tensors import per_row
-from keras_optim._tensors import reduce_rows
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class RowwiseAdagradRule(Rule):
-    family = "rowwise_adagrad"
-    hyperparameters = ("epsilon", "max_norm")
-    elementwise = False
+class RowwiseAdagradRule(rules.Rule):
+    scope = "row"
     lazy = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.start = options.initial_accumulator_value
         self.limits_norm = options.uses("max_norm")
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        return {"accumulator": Slot("exact", layout.shape[:1], self.start)}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        return {"accumulator": rules.Slot("exact", view.shape[:1], self.start)}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
-        h = state["accumulator"] + reduce_rows(ops.mean, gradient * gradient)
+        h = state["accumulator"] + _row_sums(
+            gradient * gradient, view
+        ) / math.prod(view.shape[1:])
         rate = hyper.learning_rate / (ops.sqrt(h) + hyper.epsilon)
-        return per_row(rate, gradient) * gradient, {"accumulator": h}
+        return view.per_row(rate) * gradient, {"accumulator": h}
 
-    def project(self, weight: Tensor, hyper: Hypers) -> Tensor:
+    def project(
+        self, weight: Tensor, state: State, hyper: Hypers, view: MatrixView
+    ) -> Tensor:
         if not self.limits_norm:
             return weight
-        norm = ops.sqrt(reduce_rows(ops.sum, weight * weight))
-        return weight * per_row(
-            hyper.max_norm / larger(norm, hyper.max_norm), weight
-        )
+        norm = ops.sqrt(_row_sums(weight * weight, view))
+        limit = hyper.max_norm
+        return weight * view.per_row(limit / rules.maximum(norm, limit))
 
 
-@export("rowwise_adagrad", RowwiseAdagradRule)
-class RowwiseAdagrad(Optimizer):
+def _row_sums(x: Tensor, view: MatrixView) -> Tensor:
+    return ops.sum(x, axis=view.row_axes) if view.row_axes else x
+
+
+@rules.register("rowwise_adagrad", RowwiseAdagradRule)
+class RowwiseAdagrad(rules.Optimizer):
     """Adagrad for embedding tables, with 4 bytes of state per row.
 
     It changes only the rows that a gradient touches, decay included. Each
@@ -72,9 +74,9 @@ class RowwiseAdagrad(Optimizer):
     >>> optimizer = RowwiseAdagrad(0.05, max_norm=1.0)
     """
 
-    epsilon = Hyper(checks.NON_NEGATIVE)
-    initial_accumulator_value = Option(checks.NON_NEGATIVE)
-    max_norm = Hyper(checks.NON_NEGATIVE, switch=True)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    initial_accumulator_value = rules.Option(checks.NON_NEGATIVE)
+    max_norm = rules.Hyper(checks.NON_NEGATIVE, switch=True)
 
     def __init__(
         self,
@@ -84,4 +86,4 @@ class RowwiseAdagrad(Optimizer):
         max_norm: Hyperparameter = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

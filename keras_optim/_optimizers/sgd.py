@@ -2,36 +2,34 @@
 
 from typing import Any
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 
-class SGDRule(Rule):
-    family = "sgd"
-    hyperparameters = ("momentum",)
+class SGDRule(rules.Rule):
+    scope = "entry"
     keras_order = (("momentum",),)
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.has_momentum = options.uses("momentum")
         self.nesterov = options.nesterov
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        return {"momentum": Slot("signed")} if self.has_momentum else {}
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        return {"momentum": rules.Slot("signed")} if self.has_momentum else {}
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         step = hyper.learning_rate * gradient
         if not self.has_momentum:
@@ -43,8 +41,8 @@ class SGDRule(Rule):
         }
 
 
-@export("sgd", SGDRule)
-class SGD(Optimizer):
+@rules.register("sgd", SGDRule)
+class SGD(rules.Optimizer):
     """Gradient descent with momentum. A drop-in for `keras.optimizers.SGD`.
 
     Args:
@@ -59,8 +57,8 @@ class SGD(Optimizer):
     >>> optimizer = SGD(0.1, momentum=0.9, weight_decay_mode="clip_then_decay")
     """
 
-    momentum = Hyper(checks.UP_TO_ONE)
-    nesterov = Option(checks.flag)
+    momentum = rules.Hyper(checks.UP_TO_ONE)
+    nesterov = rules.Option(checks.flag)
 
     def __init__(
         self,
@@ -79,4 +77,4 @@ class SGD(Optimizer):
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

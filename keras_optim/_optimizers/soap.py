@@ -4,47 +4,38 @@ from typing import Any
 
 from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
-from keras_optim._contracts.rule import Rule
-from keras_optim._contracts.rule import Slot
-from keras_optim._contracts.rule import State
-from keras_optim._contracts.rule import export
-from keras_optim._contracts.view import MatrixView
-from keras_optim._linalg.newton_schulz import transpose
-from keras_optim._tensors import branch
-from keras_optim._tensors import cast
-from keras_optim._tensors import dtype_of
-from keras_optim._tensors import larger
-from keras_optim._types import Hyperparameter
-from keras_optim._types import Tensor
+from keras_optim import rules
+from keras_optim.rules import Hyperparameter
+from keras_optim.rules import Hypers
+from keras_optim.rules import MatrixView
+from keras_optim.rules import State
+from keras_optim.rules import Tensor
+from keras_optim.rules import checks
 
 _SIDES = ("left", "right")
 
 
-class SOAPRule(Rule):
-    family = "soap"
-    hyperparameters = ("beta_1", "beta_2", "epsilon")
-    on_matrices = branches = decomposes = is_entangled = True
-    elementwise = False
+class SOAPRule(rules.Rule):
+    scope = "matrix"
     clock = {"beta_1_power": 1.0, "beta_2_power": 1.0, "phase": 0.0}
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: rules.Options) -> None:
+        super().__init__(options)
         self.frequency = options.precondition_frequency
         self.max_size = options.max_precondition_dim
 
-    def slots(self, layout: MatrixView) -> dict[str, Slot]:
-        slots = {"momentum": Slot("signed"), "velocity": Slot("squared")}
-        for i, (batch, *sizes) in enumerate(layout.blocks):
+    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
+        slots = {
+            "momentum": rules.Slot("signed"),
+            "velocity": rules.Slot("squared"),
+        }
+        for i, (batch, *sizes) in enumerate(view.blocks):
             for side, n in zip(_SIDES, sizes):
                 if n <= self.max_size:
-                    slots[f"{side}_factor_{i}"] = Slot("exact", (batch, n, n))
-                    slots[f"{side}_basis_{i}"] = Slot(
+                    slots[f"{side}_factor_{i}"] = rules.Slot(
+                        "exact", (batch, n, n)
+                    )
+                    slots[f"{side}_basis_{i}"] = rules.Slot(
                         "exact", (batch, n, n), "identity"
                     )
         return slots
@@ -61,21 +52,25 @@ class SOAPRule(Rule):
             "beta_2_power": ops.where(is_first, 1.0, p2),
             "phase": ops.where(is_due, 0.0, phase) + 1,
             "correction": (1 - p2) ** 0.5 / (1 - p1),
-            "learning_rate": cast(~is_first, dtype_of(phase))
-            * hyper.learning_rate,
+            "learning_rate": ops.sign(phase) * hyper.learning_rate,
             "is_first": is_first,
             "is_due": is_due,
         }
 
     def update(
-        self, gradient: Tensor, state: State, hyper: Hypers, layout: MatrixView
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        hyper: Hypers,
+        view: MatrixView,
     ) -> tuple[Tensor, State]:
         parts = {
-            key: layout.split(state[key]) for key in ("momentum", "velocity")
+            key: view.split(state[key]) for key in ("momentum", "velocity")
         }
         steps = []
         new: State = {}
-        for i, g in enumerate(layout.split(gradient)):
+        for i, g in enumerate(view.split(gradient)):
             keys = [k for k in state if k.endswith(f"_{i}")]
             own = {k.removesuffix(f"_{i}"): state[k] for k in keys}
             own |= {key: blocks[i] for key, blocks in parts.items()}
@@ -84,10 +79,10 @@ class SOAPRule(Rule):
             new |= {k: own[k.removesuffix(f"_{i}")] for k in keys}
             for key, blocks in parts.items():
                 blocks[i] = own[key]
-        new |= {key: layout.join(blocks) for key, blocks in parts.items()}
+        new |= {key: view.join(blocks) for key, blocks in parts.items()}
         # SOAP decays after its step, so the step is decayed too.
         rate = hyper.learning_rate * hyper.correction * (1 - hyper.decay)
-        return rate * layout.join(steps), new
+        return rate * view.join(steps), new
 
 
 def _update_block(
@@ -99,13 +94,15 @@ def _update_block(
     v = beta_2 * state["velocity"] + (1 - beta_2) * rotated * rotated
     step = _out_of_basis(m / (ops.sqrt(v) + hyper.epsilon), state)
     new = state | {"momentum": m, "velocity": v}
-    for side, x in zip(_SIDES, (g, transpose(g))):
+    for side, x in zip(_SIDES, (g, _transpose(g))):
         if (key := f"{side}_factor") in state:
-            new[key] = beta_2 * state[key] + ((1 - beta_2) * x) @ transpose(x)
-    return step, branch(
+            new[key] = beta_2 * state[key] + ((1 - beta_2) * x) @ _transpose(x)
+    return step, rules.branch(
         hyper.is_first,
         lambda: _first_bases(new),
-        lambda: branch(hyper.is_due, lambda: _refreshed(new), lambda: new),
+        lambda: rules.branch(
+            hyper.is_due, lambda: _refreshed(new), lambda: new
+        ),
     )
 
 
@@ -140,23 +137,27 @@ def _conditioned(factor: Tensor) -> Tensor:
     """The same eigenvectors at a scale that the solvers can take."""
     factor = ops.where(ops.isfinite(factor), factor, 0.0)
     peak = ops.max(ops.abs(factor), axis=(1, 2), keepdims=True)
-    return factor / larger(peak, 1e-30)
+    return factor / rules.maximum(peak, 1e-30)
+
+
+def _transpose(stack: Tensor) -> Tensor:
+    return ops.transpose(stack, (0, 2, 1))
 
 
 def _into_basis(x: Tensor, state: State) -> Tensor:
     if "left_basis" in state:
-        x = transpose(state["left_basis"]) @ x
+        x = _transpose(state["left_basis"]) @ x
     return x @ state["right_basis"] if "right_basis" in state else x
 
 
 def _out_of_basis(x: Tensor, state: State) -> Tensor:
     if "left_basis" in state:
         x = state["left_basis"] @ x
-    return x @ transpose(state["right_basis"]) if "right_basis" in state else x
+    return x @ _transpose(state["right_basis"]) if "right_basis" in state else x
 
 
-@export("soap", SOAPRule)
-class SOAP(Optimizer):
+@rules.register("soap", SOAPRule)
+class SOAP(rules.Optimizer):
     """Adam in the eigenbasis of each hidden matrix, and AdamW for the rest.
 
     It routes weights as `Muon` does. The first update only finds the bases,
@@ -181,11 +182,11 @@ class SOAP(Optimizer):
     >>> optimizer = SOAP(3e-3, precondition_frequency=20)
     """
 
-    beta_1 = Hyper(checks.BELOW_ONE)
-    beta_2 = Hyper(checks.BELOW_ONE)
-    epsilon = Hyper(checks.NON_NEGATIVE)
-    precondition_frequency = Option(checks.integer(1))
-    max_precondition_dim = Option(checks.integer(0))
+    beta_1 = rules.Hyper(checks.BELOW_ONE)
+    beta_2 = rules.Hyper(checks.BELOW_ONE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    precondition_frequency = rules.Option(checks.integer(1))
+    max_precondition_dim = rules.Option(checks.integer(0))
 
     def __init__(
         self,
@@ -200,4 +201,4 @@ class SOAP(Optimizer):
         model: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed(locals()))
+        super().__init__(**rules.passed(locals()))

@@ -1,10 +1,13 @@
 """`Group`: settings for some of the weights."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
+import keras
+
 from keras_optim import _checks as checks
-from keras_optim._contracts.rule import OPTIMIZERS
+from keras_optim._contracts.rule import RULES
 from keras_optim._routing.selection import Selection
 
 FIELDS = (
@@ -35,12 +38,16 @@ class Group:
         batch_axes: Axes along which each index is a matrix of its own. Axes
             that are neither input nor batch are outputs.
         splits: Cuts the last axis: a count of equal parts, or their sizes.
+        options: Arguments of a rule's class, which win over the optimizer's.
+            `learning_rate`, `weight_decay` and `state_dtype` count as such.
+            Each goes to the selected weights whose rule takes it.
 
     Example:
 
     >>> optimizer = Muon(groups=[
     ...     Group("item_embedding", rule="rowwise_adagrad"),
     ...     Group("block_*/qkv/kernel", splits=3),
+    ...     Group("*/embeddings", options={"beta_2": 0.95, "lazy": True}),
     ... ])
     """
 
@@ -54,12 +61,11 @@ class Group:
         input_axes: int | list[int] | tuple[int, ...] | None = None,
         batch_axes: int | list[int] | tuple[int, ...] | None = None,
         splits: int | list[int] | tuple[int, ...] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         rate = checks.optional(checks.NON_NEGATIVE)
         self._selection = Selection.of("match", match)
-        self.rule = checks.optional(checks.one_of(*sorted(OPTIMIZERS)))(
-            "rule", rule
-        )
+        self.rule = checks.optional(checks.one_of(*sorted(RULES)))("rule", rule)
         self.learning_rate_scale = rate(
             "learning_rate_scale", learning_rate_scale
         )
@@ -67,6 +73,7 @@ class Group:
         self.input_axes = _axes("input_axes", input_axes)
         self.batch_axes = _axes("batch_axes", batch_axes)
         self.splits = _splits(splits)
+        self.options = _options(options)
         if self.input_axes == []:
             raise checks.invalid("input_axes", "at least one axis", input_axes)
         if set(self.input_axes or ()) & set(self.batch_axes or ()):
@@ -76,7 +83,10 @@ class Group:
 
     def __repr__(self) -> str:
         plain = self._selection.without_objects()
-        fields = "".join(f", {k}={v!r}" for k, v in self._fields().items())
+        given = self._fields() | (
+            {"options": self.options} if self.options else {}
+        )
+        fields = "".join(f", {k}={v!r}" for k, v in given.items())
         return f"Group({[*plain.patterns, *plain.paths]}{fields})"
 
     def _fields(self) -> dict[str, Any]:
@@ -89,12 +99,23 @@ class Group:
         return group
 
     def _to_config(self) -> dict[str, Any]:
-        return {"match": self._selection.to_config(), **self._fields()}
+        config = {"match": self._selection.to_config(), **self._fields()}
+        if self.options:
+            config["options"] = keras.saving.serialize_keras_object(
+                self.options
+            )
+        return config
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> "Group":
+    def _from_config(
+        cls, config: dict[str, Any], custom_objects: Any
+    ) -> "Group":
         fields = dict(config)
         selection = Selection.from_config(fields.pop("match"))
+        fields["options"] = {
+            name: keras.saving.deserialize_keras_object(value, custom_objects)
+            for name, value in fields.get("options", {}).items()
+        }
         return cls([], **fields)._selecting(selection)
 
 
@@ -105,6 +126,18 @@ def check_groups(name: str, value: Any) -> list[Group]:
     ):
         return list(groups)
     raise checks.invalid(name, "a list of `Group`", value)
+
+
+def _options(value: Any) -> dict[str, Any]:
+    options = {} if value is None else value
+    if not isinstance(options, Mapping) or not all(
+        isinstance(name, str) for name in options
+    ):
+        raise checks.invalid("options", "a dict of arguments by name", value)
+    return {
+        name: checks.dtype_name(x) if name.endswith("dtype") else x
+        for name, x in options.items()
+    }
 
 
 def _axes(name: str, value: Any) -> list[int] | None:

@@ -11,26 +11,39 @@ OVERWRITE = "overwrite"
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """A weight's rule and rates. A `weight_decay` of None is the rule's."""
+    """A weight's rule and rates.
+
+    Attributes:
+        weight_decay: None means the rule's.
+        option_groups: The places of the groups whose `options` apply to it.
+    """
 
     path: str
     rule: str
-    layout: MatrixView
+    view: MatrixView
     reason: str
     learning_rate_scale: float = 1.0
     weight_decay: float | None = None
+    option_groups: tuple[int, ...] = ()
+
+    @property
+    def recipe(self) -> str:
+        """Names the rule together with its options."""
+        return ".".join([self.rule, *map(str, self.option_groups)])
 
     def to_config(self) -> dict[str, Any]:
         config = dataclasses.asdict(self)
-        layout = {key: list(x) for key, x in config.pop("layout").items()}
-        return config | layout
+        view = {key: list(x) for key, x in config.pop("view").items()}
+        groups = list(config.pop("option_groups"))
+        return config | view | ({"option_groups": groups} if groups else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Route":
         fields = dict(config)
         names = [field.name for field in dataclasses.fields(MatrixView)]
-        layout = MatrixView(*(tuple(fields.pop(name)) for name in names))
-        return cls(layout=layout, **fields)
+        view = MatrixView(*(tuple(fields.pop(name)) for name in names))
+        groups = tuple(fields.pop("option_groups", ()))
+        return cls(view=view, option_groups=groups, **fields)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_optim._contracts.rule import OPTIMIZERS
+from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.view import MatrixView
 from keras_optim._routing import by_layer
 from keras_optim._routing import by_name
@@ -45,13 +45,15 @@ class Router:
 
         Paths and the model are left out: names shift, and neither is saved.
         """
-        facts = [
+        facts: list[Any] = [
             self.rule,
             [(g._selection.patterns, g._fields()) for g in self.groups],
             self.undecayed.patterns,
             self.excluded,
             self.tables_are_matrices,
         ]
+        if any(group.options for group in self.groups):
+            facts.append([sorted(group.options) for group in self.groups])
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     def route(self, candidates: Candidates) -> list[Route]:
@@ -60,10 +62,14 @@ class Router:
         fields: list[dict[str, Any]] = [{} for _ in named]
         for i in Selection(tuple(self.excluded)).select(candidates):
             fields[i] = {"rule": FALLBACK, "reason": "in `exclude_layers`"}
-        for group in self.groups:
+        for place, group in enumerate(self.groups):
             members = group._selection.select(candidates)
             _check_has_matrix(group, [found[i] for i in members])
             for i in members:
+                if group.options:
+                    fields[i].setdefault("option_groups", []).append(place)
+                if "weight_decay" in group.options:
+                    fields[i]["weight_decay"] = None
                 fields[i] |= group._fields()
                 if group.rule:
                     fields[i]["reason"] = "set by a Group"
@@ -80,7 +86,7 @@ class Router:
             )
         ]
         unknown = [
-            f"{route.path} {route.layout.shape}"
+            f"{route.path} {route.view.shape}"
             for route, role in zip(routes, found)
             if role.kind is Kind.UNKNOWN and route.reason == role.reason
         ]
@@ -139,20 +145,21 @@ class Router:
         return Route(
             weight.path,
             rule,
-            _layout(weight, role, fields)
+            _view(weight, role, fields)
             if _is_on_matrices(rule)
             else MatrixView(weight.shape),
             reason,
             fields.get("learning_rate_scale", 1.0),
             fields.get("weight_decay", decay),
+            tuple(fields.get("option_groups", ())),
         )
 
 
 def _is_on_matrices(rule: str) -> bool:
-    return OPTIMIZERS[rule]._rule_class.on_matrices
+    return RULES[rule].scope == "matrix"
 
 
-def _layout(weight: Named, role: Role, fields: dict[str, Any]) -> MatrixView:
+def _view(weight: Named, role: Role, fields: dict[str, Any]) -> MatrixView:
     shape, rank = weight.shape, len(weight.shape)
 
     def refuse(problem: str) -> ValueError:

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import fnmatch
-import re
 import warnings
 from collections.abc import Callable
 from collections.abc import Sequence
@@ -15,8 +14,6 @@ from keras_optim import _checks as checks
 from keras_optim._routing.roles import Named
 from keras_optim._types import Variable
 
-_REGEX_SIGNS = re.compile(r"[\^$+()|\\{}]|\.[*?]")
-
 
 def matches(pattern: str, path: str) -> bool:
     """Whether the glob matches whole, consecutive segments of the path."""
@@ -25,28 +22,6 @@ def matches(pattern: str, path: str) -> bool:
         all(map(fnmatch.fnmatchcase, segments[start:], globs))
         for start in range(len(segments) - len(globs) + 1)
     )
-
-
-def check_globs(name: str, value: Any) -> list[str]:
-    """Accepts one pattern or a list, and refuses regular expressions."""
-    patterns = [value] if isinstance(value, str) else value or []
-    if not isinstance(patterns, list | tuple) or not all(
-        isinstance(pattern, str) and pattern for pattern in patterns
-    ):
-        raise checks.invalid(name, "a pattern or a list of patterns", value)
-    for pattern in patterns:
-        if _REGEX_SIGNS.search(pattern):
-            glob = re.sub(r"\.[*+]|\\d[*+]?", "*", pattern).strip("^$")
-            hint = (
-                "'block_*/dense'" if _REGEX_SIGNS.search(glob) else repr(glob)
-            )
-            raise checks.invalid(
-                name,
-                f"a glob over whole path segments, such as {hint}, and not a "
-                "regular expression",
-                pattern,
-            )
-    return list(patterns)
 
 
 class Candidates:

@@ -6,21 +6,22 @@
 import json
 import warnings
 from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_optim._api import arguments as settings
-from keras_optim._backends.registry import FastPaths
-from keras_optim._compression.dithering import Noise
-from keras_optim._contracts.rule import OPTIMIZERS
+from keras_optim._backends import BACKEND
+from keras_optim._contracts.rule import family_of
 from keras_optim._routing import matching
 from keras_optim._routing.roles import Named
 from keras_optim._routing.route import Route
 from keras_optim._saving import saved_routes
 from keras_optim._saving.saved_routes import SavedRoutes
-from keras_optim._state import formats as storage
-from keras_optim._state.plan import Parameter
+from keras_optim._state.formats import Format
+from keras_optim._state.keys import SCALE
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
@@ -31,48 +32,19 @@ Arrays = dict[str, np.ndarray]
 MANIFEST = "manifest"
 
 
-def save(optimizer: Any, store: Any) -> None:
-    engine = optimizer._engine
-    plan, pending = engine.plan, engine.pending
-    sources = optimizer._settings.sources()
-    routes = engine.current_routes()
-    if plan is None:
-        routes = pending.routes if pending else None
-    manifest = {
-        "version": saved_routes.FORMAT_VERSION,
-        "routing": routes.to_config() if routes else None,
-        # As in Keras, a file brings its learning rate, and other arguments
-        # are the constructor's. Only what the run itself changed wins.
-        "assigned": {
-            name: source.current()
-            for name, source in sources.items()
-            if not source.is_function
-            if source.is_reassigned
-            or source.is_adopted
-            or name == "learning_rate"
-        },
-    }
-    store[MANIFEST] = np.frombuffer(json.dumps(manifest).encode(), "uint8")
-    variables = counters(optimizer)
-    if plan is not None:
-        variables |= _clocks(plan)
-        for entry in plan.entries:
-            variables |= {
-                f"{entry.index}.{k}": v for k, v in entry.state.items()
-            }
-    elif pending is not None:
-        for key in pending.arrays.keys() - variables.keys():
-            store[key] = pending.arrays[key]
-    for key, variable in variables.items():
-        store[key] = to_numpy(variable)
+class Saved(NamedTuple):
+    """What a file holds for one weight: arrays by key, its clock by name."""
+
+    parameter: Parameter
+    arrays: Arrays
+    clock: Arrays
 
 
-def counters(optimizer: Any) -> dict[str, Variable]:
-    return {
-        "iterations": optimizer._call_counter(),
-        "skipped_steps": optimizer.skipped_steps,
-        "gradient_norm": optimizer._gradient_norm,
-    }
+def arrays_of(plan: Plan) -> Arrays:
+    variables = _clocks(plan)
+    for p in plan.parameters:
+        variables |= {f"{p.index}.{key}": v for key, v in p.state.items()}
+    return {key: to_numpy(variable) for key, variable in variables.items()}
 
 
 class Checkpoint:
@@ -94,11 +66,22 @@ class Checkpoint:
         routes = SavedRoutes.from_config(routing) if routing else None
         return cls(arrays, routes, manifest["assigned"])
 
-    def pair(self, plan: Plan) -> list[tuple[Parameter, Arrays]]:
-        """Each entry's saved arrays. Raises on a conflict, changing nothing."""
+    def write(self, store: Any, counters: Counters) -> None:
+        manifest = {
+            "version": saved_routes.FORMAT_VERSION,
+            "routing": self.routes.to_config() if self.routes else None,
+            "assigned": self.assigned,
+        }
+        store[MANIFEST] = np.frombuffer(json.dumps(manifest).encode(), "uint8")
+        counts = {k: to_numpy(v) for k, v in counters._asdict().items()}
+        for key, array in (self.arrays | counts).items():
+            store[key] = array
+
+    def pair(self, plan: Plan) -> list[Saved]:
+        """Each weight's saved state. Raises on a conflict, changing nothing."""
         if self.routes is None:
             return []
-        current = [Named(e.route.path, e.shape) for e in plan.entries]
+        current = [Named(p.route.path, p.shape) for p in plan.parameters]
         pairs = matching.best_effort(
             current, self.routes.named, self.routes.frozen
         )
@@ -114,91 +97,79 @@ class Checkpoint:
             by_index.setdefault(index, {})[name] = array
         result = []
         for i, j in pairs.items():
+            parameter, route = plan.parameters[i], self.routes.routes[j]
             arrays = by_index.get(str(j), {})
-            _check_fits(plan.entries[i], self.routes.routes[j], arrays)
-            result.append((plan.entries[i], arrays))
+            _check_fits(parameter, route, arrays)
+            clock = self._clock_of(parameter, route, arrays)
+            result.append(Saved(parameter, arrays, clock))
         return result
 
-    def restore_counters(self, optimizer: Any) -> None:
-        for key, variable in counters(optimizer).items():
+    def restore_counters(self, counters: Counters) -> None:
+        for key, variable in counters._asdict().items():
             if key in self.arrays:
-                settings.assign(variable, self.arrays[key])
-        for name, source in optimizer._settings.sources().items():
-            value = self.assigned.get(name, source.given)
-            keeps_shape = source.is_off == settings.is_off(value) or not (
-                source.is_pinned_off or source.argument.switch
-            )
-            if name in self.assigned and keeps_shape and not source.is_function:
-                goes_off = settings.is_off(value) and not source.is_off
-                if goes_off and not optimizer.built:
-                    optimizer._settings.held_on.add(name)
-                setattr(optimizer, name, value)
-                optimizer._settings.values[name].is_reassigned = True
-            else:
-                # `LossScaleOptimizer` has just loaded it by position.
-                source.restore_variable()
+                BACKEND.assign(variable, self.arrays[key])
 
-    def restore_state(
-        self, plan: Plan, paired: list[tuple[Parameter, Arrays]]
-    ) -> None:
-        """Sets all of the plan's state: what is not saved starts fresh."""
-        values = {
-            id(variable): self.arrays[key]
-            for key, variable in _clocks(plan).items()
-            if key in self.arrays
-        }
-        for entry, saved in paired:
-            arrays = dict(saved)
-            for key in entry.formats.keys() & arrays.keys():
-                _convert(entry, key, arrays)
-            if not entry.rule.shared_clock:
-                arrays = self._clock_of(entry.route.rule) | arrays
-            elif own := {k: arrays[k] for k in entry.rule.clock if k in arrays}:
-                clock = plan.clocks[entry.route.rule]
-                values = {id(clock[k]): x for k, x in own.items()} | values
-            values |= {
-                id(v): arrays[k] for k, v in entry.state.items() if k in arrays
-            }
-        for variable, fill in plan.starts:
-            if id(variable) in values:
-                settings.assign(variable, values[id(variable)])
-            else:
-                settings.assign(
-                    variable, fill(shape_of(variable), variable.dtype)
-                )
+    def _clock_of(
+        self, parameter: Parameter, route: Route, arrays: Arrays
+    ) -> Arrays:
+        """The clock that went with the weight, whether shared or its own."""
+        slots = {format_.key for format_ in parameter.formats.values()}
+        clock = {}
+        for name in parameter.rule.clock:
+            own = parameter.clock.get(name, name)
+            found = [
+                None if own in slots else arrays.get(own),
+                self.arrays.get(f"clock.{route.recipe}.{name}"),
+                self.arrays.get(f"clock.{family_of(route.rule)}.{name}"),
+            ]
+            if (
+                value := next((x for x in found if x is not None), None)
+            ) is not None:
+                clock[name] = value
+        return clock
 
-    def _clock_of(self, rule: str) -> Arrays:
-        prefix = f"clock.{_family(rule)}."
-        return {
-            key.removeprefix(prefix): array
-            for key, array in self.arrays.items()
-            if key.startswith(prefix)
-        }
+
+def restore(plan: Plan, paired: list[Saved]) -> None:
+    """Sets all of the plan's state: what is not saved starts fresh."""
+    values: dict[int, Any] = {}
+    for parameter, saved, clock in paired:
+        arrays = dict(saved)
+        for format_ in parameter.formats.values():
+            if format_.key in arrays:
+                arrays |= _converted(format_, arrays, parameter.working)
+        for name, value in clock.items():
+            if name in parameter.clock:
+                arrays[parameter.clock[name]] = value
+            else:
+                values.setdefault(id(parameter.recipe.clock[name]), value)
+        state = parameter.state.items()
+        values |= {id(v): arrays[key] for key, v in state if key in arrays}
+    for variable, fill in plan.starts:
+        if id(variable) in values:
+            BACKEND.assign(variable, values[id(variable)])
+        else:
+            BACKEND.assign(variable, fill(shape_of(variable), variable.dtype))
 
 
 def _clocks(plan: Plan) -> dict[str, Variable]:
-    """Keyed by family, so that Adam's state serves AdamW, and the reverse."""
+    """Keyed by family, or by recipe where that is taken or has options."""
     result: dict[str, Variable] = {}
-    for rule, clock in sorted(plan.clocks.items()):
-        for key, variable in clock.items():
-            name = f"clock.{_family(rule)}.{key}"
-            result[f"clock.{rule}.{key}" if name in result else name] = variable
+    for name, recipe in sorted(plan.recipes.items()):
+        for key, variable in recipe.clock.items():
+            path = f"clock.{family_of(name)}.{key}"
+            result[f"clock.{name}.{key}" if path in result else path] = variable
     return result
 
 
-def _family(rule: str) -> str:
-    return OPTIMIZERS[rule]._rule_class.family if rule in OPTIMIZERS else rule
-
-
-def _check_fits(entry: Parameter, saved: Route, arrays: Arrays) -> None:
-    route = entry.route
+def _check_fits(parameter: Parameter, saved: Route, arrays: Arrays) -> None:
+    route = parameter.route
     shapes = {
-        key: entry.shape if slot.shape is None else slot.shape
-        for key, slot in entry.rule.slots(route.layout).items()
+        f.key: parameter.shape if f.slot.shape is None else f.slot.shape
+        for f in parameter.formats.values()
     }
     comparisons = [
-        ("shape", saved.layout.shape, entry.shape),
-        ("rule", _family(saved.rule), _family(route.rule)),
+        ("shape", saved.view.shape, parameter.shape),
+        ("rule", family_of(saved.rule), family_of(route.rule)),
         *(
             (f"shape of `{k}`", arrays[k].shape, s)
             for k, s in shapes.items()
@@ -217,23 +188,17 @@ def _check_fits(entry: Parameter, saved: Route, arrays: Arrays) -> None:
             )
 
 
-def _convert(entry: Parameter, key: str, arrays: dict[str, Any]) -> None:
-    """Brings a slot that was saved with another `state_dtype` into ours."""
-    ours, scale_key = entry.formats[key], key + storage.SCALE
-    stored, scale = arrays[key], arrays.get(scale_key)
-    scales = None if scale is None else "row" if scale.shape else "tensor"
-    if (dtype_of(stored), scales) == (ours.dtype, ours.scales):
-        return
-    is_squared = entry.rule.slots(entry.route.layout)[key].kind == "squared"
-    theirs, paths = (
-        storage.Format(dtype_of(stored), is_squared),
-        FastPaths(),
+def _converted(ours: Format, arrays: Arrays, working: str) -> dict[str, Any]:
+    """A slot that was saved with another `state_dtype`, in ours."""
+    stored, scale = arrays[ours.key], arrays.get(ours.key + SCALE)
+    scales: Any = None if scale is None else "row" if scale.shape else "tensor"
+    theirs = Format(ours.key, ours.slot, dtype_of(stored), scales)
+    if theirs == ours:
+        return {}
+    tensors = {
+        key: ops.convert_to_tensor(arrays[key], dtype_of(arrays[key]))
+        for key in theirs.keys
+    }
+    return ours.encode(
+        theirs.decode(tensors, working), ops.zeros((), "int32"), 0
     )
-    x = theirs.decode(
-        ops.convert_to_tensor(stored, theirs.dtype),
-        None if scale is None else ops.convert_to_tensor(scale),
-        entry.working,
-        paths,
-    )
-    noise = Noise.like(x, ops.zeros((), "int32"), stream=0)
-    arrays[key], arrays[scale_key] = ours.encode(x, noise, paths)

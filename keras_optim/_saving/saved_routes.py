@@ -31,16 +31,15 @@ class SavedRoutes:
 
     @classmethod
     def of(cls, plan: Plan, fingerprint: str) -> "SavedRoutes":
-        entries = plan.entries
         return cls(
             fingerprint,
-            [e.route for e in entries],
-            [e.is_frozen for e in entries],
+            [p.route for p in plan.parameters],
+            [p.is_frozen for p in plan.parameters],
         )
 
     @property
     def named(self) -> list[Named]:
-        return [Named(route.path, route.layout.shape) for route in self.routes]
+        return [Named(route.path, route.view.shape) for route in self.routes]
 
     def reuse(
         self, fingerprint: str, current: list[Named]

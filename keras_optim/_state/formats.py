@@ -2,21 +2,25 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from typing import Any
 from typing import Literal
 
 from keras import ops
 
-from keras_optim._backends.registry import FastPaths
+from keras_optim._compression import codes
 from keras_optim._compression import dithering
 from keras_optim._contracts.rule import Slot
+from keras_optim._state.keys import REMAINDER
+from keras_optim._state.keys import SCALE
+from keras_optim._state.keys import WEIGHT
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import round_to
 from keras_optim._types import Shape
+from keras_optim._types import State
 from keras_optim._types import Tensor
-
-SCALE = ".scale"
-"""Appended to a slot's name, this names the scales of its SFP codes."""
 
 _MIN_SFP_SIZE = 1024
 _MIN_SCALED_ROW = 32  # Keeps the scales within an eighth of a byte a value.
@@ -27,18 +31,21 @@ class Format:
     """The stored form of one slot.
 
     Attributes:
+        key: That of its variable.
+        slot: What the rule asked for.
         dtype: The type of the variable; `"uint8"` means SFP codes.
-        root: Whether the square root is stored, which halves the range needed.
         scales: What one SFP scale covers.
     """
 
+    key: str
+    slot: Slot
     dtype: str
-    root: bool = False
     scales: Literal["row", "tensor", None] = None
 
     @classmethod
     def choose(
         cls,
+        key: str,
         slot: Slot,
         shape: Shape,
         state_dtype: str | None,
@@ -46,60 +53,76 @@ class Format:
         lazy: bool,
     ) -> "Format":
         if slot.kind == "exact" or state_dtype is None:
-            return cls(working)
+            return cls(key, slot, working)
         if state_dtype != "sfp8":
-            return cls(state_dtype)
+            return cls(key, slot, state_dtype)
         if math.prod(shape) < _MIN_SFP_SIZE or (lazy and len(shape) < 2):
-            return cls("float32")
+            return cls(key, slot, "float32")
         # A lazy rule rewrites single rows, so each needs a scale of its own.
         by_row = lazy or math.prod(shape[1:]) >= _MIN_SCALED_ROW
-        return cls(
-            "uint8", slot.kind == "squared", "row" if by_row else "tensor"
-        )
+        return cls(key, slot, "uint8", "row" if by_row else "tensor")
 
-    def scale_shape(self, shape: Shape) -> Shape:
-        return shape[:1] if self.scales == "row" else ()
+    @property
+    def keys(self) -> list[str]:
+        return [self.key, self.key + SCALE] if self.scales else [self.key]
 
-    def decode(
-        self,
-        stored: Tensor,
-        scale: Tensor | None,
-        working: str,
-        paths: FastPaths,
-    ) -> Tensor:
-        if scale is not None:
-            stored = paths.pick("_from_sfp", dithering.from_sfp)(
-                stored, scale, self.root
-            )
-        return cast(stored, working)
+    @property
+    def is_dithered(self) -> bool:
+        return self.dtype in ("uint8", "bfloat16")
+
+    @property
+    def _is_root(self) -> bool:
+        """Whether SFP holds the square root, which halves the range needed."""
+        return self.slot.kind == "squared"
+
+    def variables(self, shape: Shape) -> Iterator[tuple[str, Shape, str, Any]]:
+        """Yields the key, shape, type and start of each variable."""
+        start: Any = 0.0 if self.slot.initial == "weight" else self.slot.initial
+        if not self.scales:
+            own = shape if self.slot.shape is None else self.slot.shape
+            yield self.key, own, self.dtype, start
+            return
+        # The code of 1, times a scale, holds any constant exactly.
+        scale = start**0.5 if self._is_root else start
+        yield self.key, shape, "uint8", codes.ONE if start else 0
+        scales = shape[:1] if self.scales == "row" else ()
+        yield self.key + SCALE, scales, "float32", scale or 1.0
+
+    def decode(self, stored: State, working: str) -> Tensor:
+        x = stored[self.key]
+        if self.scales:
+            x = dithering.from_sfp(x, stored[self.key + SCALE], self._is_root)
+        return cast(x, working)
 
     def encode(
-        self, x: Tensor, noise: dithering.Noise, paths: FastPaths
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the stored tensor and its scales, if it has any."""
-        if self.dtype == "bfloat16":
-            to_bfloat16 = paths.pick("_to_bfloat16", dithering.to_bfloat16)
-            return to_bfloat16(cast(x, "float32"), noise), None
-        if self.dtype == "uint8":
-            to_sfp = paths.pick("_to_sfp", dithering.to_sfp)
-            return to_sfp(
-                cast(x, "float32"), noise, self.root, self.scales == "row"
-            )
-        return cast(x, self.dtype), None
+        self, x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
+    ) -> State:
+        """The stored tensors. The other arguments seed the rounding."""
+        if not self.is_dithered:
+            return {self.key: cast(x, self.dtype)}
+        x = cast(x, "float32")
+        noise = dithering.Noise.like(x, update, stream, rows)
+        if not self.scales:
+            return {self.key: dithering.to_bfloat16(x, noise)}
+        pair = dithering.to_sfp(x, noise, self._is_root, self.scales == "row")
+        return dict(zip(self.keys, pair))
 
 
-def master(weight: Tensor, remainder: Tensor | None) -> Tensor:
+def decode_weight(stored: State) -> Tensor:
     """A weight in the working type, with what rounding to 16 bits took away."""
-    if remainder is None:
+    weight = stored[WEIGHT]
+    if REMAINDER not in stored:
         return weight
     wide = cast(weight, "float32")
-    exact = wide + remainder
+    exact = wide + stored[REMAINDER]
     # If the sum no longer rounds to the weight, the weight was set from
     # outside and the remainder belongs to a value that is gone.
     return ops.where(round_to(exact, dtype_of(weight)) == wide, exact, wide)
 
 
-def split_master(exact: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """The inverse of `master`: a 16-bit weight and its remainder."""
+def encode_weight(exact: Tensor, dtype: str) -> State:
+    """The inverse of `decode_weight`."""
+    if dtype not in HALF_TYPES:
+        return {WEIGHT: exact}
     rounded = round_to(exact, dtype)
-    return cast(rounded, dtype), exact - rounded
+    return {WEIGHT: cast(rounded, dtype), REMAINDER: exact - rounded}

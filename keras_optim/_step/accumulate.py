@@ -1,61 +1,66 @@
 """Gradient accumulation: sums over the micro-batches of one update."""
 
+import dataclasses
+from collections.abc import Iterable
+
 from keras import ops
 
-from keras_optim._backends import xla as pacing
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.rule import Scope
 from keras_optim._contracts.store import Store
-from keras_optim._state.plan import ACCUMULATOR
-from keras_optim._state.plan import TOUCHED
-from keras_optim._state.plan import Parameter
-from keras_optim._step.sparse import Gradient
+from keras_optim._state.keys import ACCUMULATOR
+from keras_optim._state.keys import TOUCHED
+from keras_optim._state.parameter import Parameter
+from keras_optim._step import sparse
+from keras_optim._step.passes import Pass
 from keras_optim._tensors import cast
-from keras_optim._tensors import larger
+from keras_optim._tensors import maximum
 from keras_optim._tensors import times
 from keras_optim._types import Scalar
-from keras_optim._types import Tensor
-from keras_optim._types import Variable
+from keras_optim._types import State
+
+KEYS = (ACCUMULATOR, TOUCHED)
 
 
-def variables(entry: Parameter) -> list[Variable]:
-    return [entry.state[k] for k in (ACCUMULATOR, TOUCHED) if k in entry.state]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulate(Pass):
+    """Adds a micro-batch's gradient to the sums."""
+
+    def __call__(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> State:
+        parameter, total = self.parameter, stored[ACCUMULATOR]
+        values = cast(gradient.values, parameter.working)
+        if parameter.is_overwritten:  # These statistics are maxima.
+            return {ACCUMULATOR: maximum(total, values)}
+        new = {ACCUMULATOR: total + times(values, scalars.scale)}
+        if parameter.rule.lazy:
+            touched = sparse.with_touched(gradient).touched
+            new[TOUCHED] = stored[TOUCHED] | cast(touched, "uint8")
+        return new
+
+    @property
+    def scope(self) -> Scope:
+        return "row" if self.parameter.rule.lazy else "entry"
+
+    def _keys(self) -> Iterable[str]:
+        return KEYS
 
 
-def add(
-    store: Store, entry: Parameter, gradient: Gradient, scale: Scalar
-) -> None:
-    total = entry.state[ACCUMULATOR]
-    values = cast(gradient.values, entry.working)
-    if entry.is_overwritten:  # These statistics are maxima.
-        store.write(total, larger(store.read(total), values))
-        return
-    store.add(total, times(values, cast(scale, entry.working)))
-    if gradient.touched is not None:
-        rows = entry.state[TOUCHED]
-        store.write(rows, store.read(rows) | cast(gradient.touched, "uint8"))
+def total(stored: State, gradient: Gradient) -> Gradient:
+    """The gradient of the whole update: the sums, if there are any."""
+    if ACCUMULATOR not in stored:
+        return gradient
+    touched = cast(stored[TOUCHED], "int32") > 0 if TOUCHED in stored else None
+    return gradient._replace(values=stored[ACCUMULATOR], touched=touched)
 
 
-def total(store: Store, entry: Parameter) -> Gradient:
-    rows = entry.state.get(TOUCHED)
-    return Gradient(
-        store.read(entry.state[ACCUMULATOR]),
-        None if rows is None else cast(store.read(rows), "int32") > 0,
-    )
+def cleared(stored: State) -> State:
+    return {key: ops.zeros_like(stored[key]) for key in KEYS if key in stored}
 
 
-def is_pending(store: Store, entry: Parameter) -> Scalar:
+def is_pending(store: Store, parameter: Parameter) -> Scalar:
     """Whether an earlier micro-batch of this update had a gradient."""
-    gradient = total(store, entry)
-    if gradient.touched is not None:
-        return ops.any(gradient.touched)
-    return ops.any(gradient.values != 0)
-
-
-def clear(store: Store, entry: Parameter, norm: Tensor | None) -> None:
-    """Zeroes the sums. With their `norm`, that waits for all that read them."""
-    for variable in variables(entry):
-        zeros = ops.zeros_like(store.read(variable))
-        if norm is not None:
-            readers = [entry.weight, *(entry.state[k] for k in entry.formats)]
-            done = pacing.zero_after([norm, *store.read_all(readers)])
-            zeros = pacing.after(zeros, done)
-        store.write(variable, zeros)
+    key = TOUCHED if parameter.rule.lazy else ACCUMULATOR
+    return ops.any(cast(store.read(parameter.state[key]) != 0, "bool"))

@@ -7,37 +7,38 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._backends import BACKEND
-from keras_optim._state.plan import Parameter
+from keras_optim._contracts.backend import Backend
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
-from keras_optim._step.sparse import Gradient
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import fits
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 
 
 def collect(
-    grads: Sequence[Any], entries: Sequence[Parameter]
+    backend: Backend, grads: Sequence[Any], parameters: Sequence[Parameter]
 ) -> dict[int, Any]:
     """The gradients that are there, as tensors or `SparseRows`, by index."""
-    if len(grads) != len(entries):
+    if len(grads) != len(parameters):
         raise ValueError(
             "There must be one gradient, or None, per variable. Received: "
-            f"{len(grads)} gradients for {len(entries)} variables."
+            f"{len(grads)} gradients for {len(parameters)} variables."
         )
     found, missing = {}, []
-    for gradient, entry in zip(grads, entries):
+    for gradient, parameter in zip(grads, parameters):
         if gradient is None:
-            missing.append(entry.route.path)
-        elif entry.index in found:
+            missing.append(parameter.route.path)
+        elif parameter.index in found:
             raise ValueError(
-                f"Variable '{entry.route.path}' is listed twice. Add up its "
-                "gradients and pass it once."
+                f"Variable '{parameter.route.path}' is listed twice. Add up "
+                "its gradients and pass it once."
             )
-        elif BACKEND.is_dense(gradient) and gradient.shape == entry.shape:
-            found[entry.index] = gradient
+        elif backend.is_dense(gradient) and gradient.shape == parameter.shape:
+            found[parameter.index] = gradient
         else:
-            found[entry.index] = _converted(gradient, entry)
+            found[parameter.index] = _converted(backend, gradient, parameter)
     if not found:
         raise ValueError("No gradients provided for any variable.")
     if missing:
@@ -57,7 +58,10 @@ def skip_flag(skip: Any) -> Tensor:
 
 
 def prepare(
-    found: dict[int, Any], entries: Sequence[Parameter], accumulates: bool
+    backend: Backend,
+    found: dict[int, Any],
+    parameters: Sequence[Parameter],
+    accumulates: bool,
 ) -> tuple[dict[int, Gradient | SparseRows], Tensor | None]:
     """Returns the step's gradients, and whether an index is out of range.
 
@@ -66,39 +70,36 @@ def prepare(
     prepared: dict[int, Gradient | SparseRows] = {}
     in_range = []
     for index, gradient in found.items():
-        entry = entries[index]
-        lazy = entry.rule.lazy
         if not isinstance(gradient, SparseRows):
-            touched = (
-                sparse.nonzero_rows(BACKEND.whole(gradient)) if lazy else None
-            )
-            prepared[index] = Gradient(gradient, touched)
+            prepared[index] = Gradient(gradient)
             continue
-        count = entry.shape[0]
+        parameter = parameters[index]
+        lazy = parameter.rule.lazy
+        count = parameter.shape[0]
         in_range.append(sparse.in_range(gradient, count))
-        gradient = sparse.sanitize(gradient, count, entry.working)
-        if lazy and not accumulates and entry.constraint is None:
+        gradient = sparse.sanitize(backend, gradient, count, parameter.working)
+        if lazy and not accumulates and parameter.constraint is None:
             prepared[index] = gradient
         else:
-            prepared[index] = sparse.densify(gradient, count, lazy)
+            prepared[index] = sparse.densify(backend, gradient, count, lazy)
     return prepared, ~ops.all(ops.stack(in_range)) if in_range else None
 
 
-def _converted(gradient: Any, entry: Parameter) -> Any:
-    path, shape = entry.route.path, entry.shape
+def _converted(backend: Backend, gradient: Any, parameter: Parameter) -> Any:
+    path, shape = parameter.route.path, parameter.shape
     rows = (
-        gradient if isinstance(gradient, SparseRows) else BACKEND.rows(gradient)
+        gradient if isinstance(gradient, SparseRows) else backend.rows(gradient)
     )
     if rows is None:
-        dense = BACKEND.dense(gradient, entry.working)
-        if not _fits(tuple(dense.shape), shape):
+        dense = backend.dense(gradient, parameter.working)
+        if not fits(tuple(dense.shape), shape):
             raise ValueError(
                 f"The gradient of '{path}' must have its shape, {shape}. "
                 f"Received: shape={tuple(dense.shape)}"
             )
         return ops.reshape(dense, shape)
-    indices = BACKEND.indices(rows.indices)
-    values = BACKEND.dense(rows.values, entry.working)
+    indices = backend.indices(rows.indices)
+    values = backend.dense(rows.values, parameter.working)
     listed = tuple(indices.shape)
     if listed == (0,) and tuple(values.shape) == (0,):
         values = ops.reshape(values, (0, *shape[1:]))
@@ -106,7 +107,7 @@ def _converted(gradient: Any, entry: Parameter) -> Any:
         not shape
         or len(listed) != 1
         or "int" not in dtype_of(indices)
-        or not _fits(tuple(values.shape), listed + shape[1:])
+        or not fits(tuple(values.shape), listed + shape[1:])
     ):
         raise ValueError(
             f"A sparse gradient of '{path}', whose shape is {shape}, needs n "
@@ -115,10 +116,3 @@ def _converted(gradient: Any, entry: Parameter) -> Any:
             f"{tuple(values.shape)}"
         )
     return SparseRows(indices, values)
-
-
-def _fits(actual: tuple[Any, ...], expected: tuple[Any, ...]) -> bool:
-    """Compares shapes in which None is a size that is not known yet."""
-    return len(actual) == len(expected) and all(
-        a is None or b is None or a == b for a, b in zip(actual, expected)
-    )

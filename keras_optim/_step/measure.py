@@ -1,78 +1,86 @@
 """Gradient norms, which double as the check for values that are not finite."""
 
-import math
+import dataclasses
 from collections.abc import Callable
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeAlias
 
 from keras import ops
 
-from keras_optim._tensors import cast
-from keras_optim._tensors import shape_of
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.rule import Scope
+from keras_optim._contracts.store import Store
+from keras_optim._state.bucket import Rates
+from keras_optim._state.keys import ACCUMULATOR
+from keras_optim._state.keys import REMAINDER
+from keras_optim._state.keys import WEIGHT
+from keras_optim._step import accumulate
+from keras_optim._step import clip
+from keras_optim._step import sparse
+from keras_optim._step.passes import Pass
+from keras_optim._types import State
 from keras_optim._types import Tensor
 
-# Brings float32's largest value down to where its square fits.
-_SHRINK = 2.0**-70
-# Measured under XLA on a CPU: larger pools, or larger tensors, gain nothing.
-_POOL_LENGTH, _SMALL = 8, 2**16
+MEASURED = "result.measured"
+
+Meter: TypeAlias = Callable[
+    [Store, Gradients, Callable[[Rates], Scalars]], Tensor
+]
+"""Gives a vector with the norm of what a `Measure` returns for each weight."""
 
 
-def measure(
-    tensors: Sequence[Tensor], dtype: str, cond: Callable[..., Any]
-) -> Tensor:
-    """The norm of each tensor, as a vector."""
-    return of_pools([[x] for x in tensors], dtype, cond)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Measure(Pass):
+    """Picks the tensor whose norm is wanted: here, the raw gradient."""
+
+    def __call__(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> State:
+        return {MEASURED: gradient.values}
+
+    @property
+    def scope(self) -> Scope:
+        return "entry"
 
 
-def pool(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Puts small tensors of one shape together.
+@dataclasses.dataclass(frozen=True, eq=False)
+class MeasureSums(Measure):
+    """The sum over the micro-batches."""
 
-    XLA builds and launches a kernel for each sum, but only one for a pool.
-    """
-    alike: dict[Any, list[Tensor]] = {}
-    for i, x in enumerate(tensors):
-        shape = shape_of(x)
-        is_small = None not in shape and math.prod(shape) <= _SMALL
-        alike.setdefault(shape if is_small else i, []).append(x)
-    return [
-        members[i : i + _POOL_LENGTH]
-        for members in alike.values()
-        for i in range(0, len(members), _POOL_LENGTH)
-    ]
+    def __call__(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> State:
+        return {MEASURED: stored[ACCUMULATOR]}
+
+    def _keys(self) -> Iterable[str]:
+        return [ACCUMULATOR]
 
 
-def of_pools(
-    pools: Sequence[Sequence[Tensor]],
-    dtype: str,
-    cond: Callable[..., Any],
-    inline: Callable[..., Any] = lambda same: same,
-) -> Tensor:
-    """One norm for each list of tensors of one shape, as a vector.
+@dataclasses.dataclass(frozen=True, eq=False)
+class MeasureDecayed(Measure):
+    """The scaled gradient plus its coupled decay."""
 
-    A norm is finite if its tensors are, however large the entries' squares.
-    That takes a second pass, which `cond` runs only after an overflow.
-    """
+    def __call__(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> State:
+        parameter = self.parameter
+        gradient = accumulate.total(stored, gradient)
+        if parameter.is_overwritten:
+            return {MEASURED: gradient.values}
+        if parameter.rule.lazy:
+            gradient = sparse.with_touched(gradient)
+        mode = "decay_then_clip"
+        values = clip.conditioned(parameter, mode, stored, gradient, scalars)
+        return {MEASURED: values}
 
-    def norms(prepare: Callable[[Tensor], Tensor]) -> Tensor:
-        @inline
-        def squares(members: Sequence[Tensor]) -> Tensor:
-            prepared = (prepare(cast(x, dtype)) for x in members)
-            first, *rest = (x * x for x in prepared)
-            return ops.sum(sum(rest, first))
+    @property
+    def scope(self) -> Scope:
+        return "row" if self.parameter.rule.lazy else "entry"
 
-        return ops.sqrt(ops.stack([squares(members) for members in pools]))
-
-    def shrunk(x: Tensor) -> Tensor:
-        # Without the addend, XLA would move the factor out of the square.
-        return x * _SHRINK + _SHRINK**1.5
-
-    direct = norms(lambda x: x)
-    fits = ops.isfinite(direct)
-    return cond(
-        ops.all(fits),
-        lambda: direct,
-        lambda: ops.where(fits, direct, norms(shrunk) / _SHRINK),
-    )
+    def _keys(self) -> Iterable[str]:
+        return WEIGHT, REMAINDER, *accumulate.KEYS
 
 
 def combine(norms: Tensor) -> Tensor:

@@ -6,31 +6,39 @@ themselves. So skipping, accumulation and averaging are written once.
 """
 
 import functools
+from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 from typing import NamedTuple
 
 from keras import ops
 
-from keras_optim._backends.registry import FastPaths
+from keras_optim._contracts.backend import Backend
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Kernel
+from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.store import Store
-from keras_optim._state.plan import Parameter
-from keras_optim._state.plan import Plan
-from keras_optim._step import accumulate as accumulation
-from keras_optim._step import average as averaging
-from keras_optim._step import measure as norms
+from keras_optim._state.bucket import Rates
+from keras_optim._state.bucket import into_buckets
+from keras_optim._state.parameter import Parameter
+from keras_optim._step import accumulate
+from keras_optim._step import average
+from keras_optim._step import clip
+from keras_optim._step import decide
+from keras_optim._step import measure
 from keras_optim._step import sparse
-from keras_optim._step import update
-from keras_optim._step.clip import Clipper
-from keras_optim._step.kernels import Sweep
-from keras_optim._step.sparse import Gradient
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.passes import Pass
+from keras_optim._step.scalars import Decision
+from keras_optim._step.update import Update
 from keras_optim._tensors import cast
 from keras_optim._tensors import times
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
-from keras_optim._types import Variable
+
+Bound = list[tuple[Rates, Kernel]]
 
 
 class Inputs(NamedTuple):
@@ -38,255 +46,264 @@ class Inputs(NamedTuple):
 
     Attributes:
         gradients: By the weight's index; summed over replicas.
-        shared: The hyperparameters of the shared step.
-        hypers: Those of each rule.
-        vetoes: Flags that skip the step: `"skip"` and `"bad_index"`.
+        values: The optimizer's hyperparameters.
+        skip: The caller's veto.
+        has_bad_index: Whether a sparse gradient lists a row out of range.
     """
 
     gradients: dict[int, Gradient | SparseRows]
-    shared: dict[str, Scalar]
-    hypers: dict[str, dict[str, Scalar]]
-    vetoes: dict[str, Scalar]
-
-
-class Decision(NamedTuple):
-    """What `Step.begin` hands to `Step.finish`."""
-
-    flags: dict[str, Scalar]
-    gradients: dict[int, Gradient]
-    context: update.Context
-    norm: Tensor
+    values: dict[str, Scalar]
+    skip: Tensor | None = None
+    has_bad_index: Tensor | None = None
 
 
 class Step:
-    """The step for one pattern of present gradients and frozen weights."""
+    """The step for one pattern of gradients and frozen weights.
+
+    Args:
+        backend: The active one.
+        kernels: The optimizer's.
+        present: The weights that have a gradient.
+        tables: The indices of those whose gradients stay sparse.
+        bad_index_message: The error for a row that does not exist.
+    """
 
     def __init__(
         self,
-        optimizer: Any,
-        plan: Plan,
-        paths: FastPaths,
-        present: Sequence[int],
-        tables: Sequence[int],
+        backend: Backend,
+        kernels: Kernels,
+        present: Sequence[Parameter],
+        tables: Container[int],
+        bad_index_message: str = "",
     ) -> None:
-        self.plan, self.paths = plan, paths
-        self.calls = optimizer._call_counter()
-        self.skipped = optimizer.skipped_steps
-        self.last_norm = optimizer._gradient_norm
-        self.mode = optimizer.weight_decay_mode
-        self.skips_nonfinite = optimizer.skip_nonfinite
-        self.loss_scale = optimizer.loss_scale_factor
-        self.micro_batches = optimizer.gradient_accumulation_steps
-        self.ema_start = optimizer.ema_start_step
-        self.periods = {}
-        if optimizer.use_ema:
-            self.periods["average"] = optimizer.ema_update_frequency
-            if optimizer.ema_overwrite_frequency:
-                self.periods["overwrite"] = optimizer.ema_overwrite_frequency
-
-        self.present = [plan.entries[i] for i in present]
-        given = set(present)
+        self.bad_index_message = bad_index_message
+        self.backend, self.kernels, self.tables = backend, kernels, tables
+        self.plan = plan = kernels.plan
+        self.config = config = plan.config
+        self.present = list(present)
+        given = {p.index for p in present}
         # A weight that was frozen is out of reach of a stateless step.
-        self.unfrozen = [
-            e for e in plan.entries if e.index in given or not e.is_frozen
+        others = [
+            p
+            for p in plan.parameters
+            if p.index not in given and not p.is_frozen
         ]
         # An earlier micro-batch may have had the gradient that this one lacks.
-        self.absent = []
-        if self.micro_batches:
-            self.absent = [e for e in self.unfrozen if e.index not in given]
-        self.sweep = Sweep(self.present, self.absent, paths, self.mode)
-        self.stepped = plan.state() + [e.weight for e in self.unfrozen]
-        self.variables: list[Variable] = [
-            self.calls,
-            self.skipped,
-            self.last_norm,
-            *self.stepped,
+        self.absent = others if config.accumulates else []
+        unfrozen = self.present + others
+        self.stepped = plan.state() + [p.weight for p in unfrozen]
+        self.variables = [*plan.counters, *self.stepped]
+
+        # Where it can, an update moves the average in the same pass.
+        in_one_pass = config.use_ema and config.ema_update_frequency == 1
+        dense = [p for p in present if p.index not in tables]
+        sparse_ones = [p for p in present if p.index in tables]
+        update = functools.partial(Update, averages=in_one_pass)
+        self.updates = self._bind(update, dense) + [
+            (Rates.of(p), kernels.bind_rows(Update(p, config)))
+            for p in sparse_ones
         ]
-        self.compiled: dict[Any, Any] = {}  # The backend's cache.
-        self.bad_index_message = (
-            "A sparse gradient lists a row that its table does not have, so "
-            "the step was not applied. Rows per table: "
-            + ", ".join(
-                f"{plan.entries[i].route.path}: {plan.entries[i].shape[0]}"
-                for i in tables
+        self.late_updates = [(p, self._bind(Update, [p])) for p in self.absent]
+        self.accumulations = self._bind(
+            accumulate.Accumulate, present if config.accumulates else []
+        )
+        averaged = sparse_ones + others if in_one_pass else unfrozen
+        self.averages = self._bind(
+            average.Average, averaged if config.use_ema else []
+        )
+        overwrites = config.use_ema and config.ema_overwrite_frequency
+        self.overwrites = self._bind(
+            average.Overwrite,
+            [p for p in unfrozen if overwrites and not p.is_overwritten],
+        )
+
+        # Between these two passes, nothing may change the gradient but a scale
+        # that is known beforehand.
+        is_direct = not (config.accumulates or config.clips_by_norm)
+        self.meter = kernels.bind_meter(
+            measure.Measure,
+            present,
+            [kernel for _, kernel in self.updates if is_direct],
+        )
+        self.clipped = self.present + self.absent
+        if config.accumulates:
+            self.sum_meter = kernels.bind_meter(
+                measure.MeasureSums, self.clipped
             )
+        self.clips_decay = (
+            config.clips_by_norm
+            and config.weight_decay_mode == "decay_then_clip"
         )
-        self._may_read = bool(self.micro_batches) or any(
-            rule.branches for rule in plan.rules.values()
-        )
+        if self.clips_decay:
+            self.decay_meter = kernels.bind_meter(
+                measure.MeasureDecayed, self.clipped
+            )
 
     def __call__(self, store: Store, inputs: Inputs) -> None:
-        self.finish(store, inputs, self.begin(store, inputs), self.paths)
+        gradients, decision = self.begin(store, inputs)
+        store.when(
+            decision.flags.updates,
+            functools.partial(self.update, store, gradients, decision),
+            [self.plan.counters.gradient_norm, *self.stepped],
+            is_usual=not (self.config.accumulates or self.tables),
+        )
+        self.end(store, decision)
 
-    def begin(self, store: Store, inputs: Inputs) -> Decision:
-        """Decides what this call does, and accumulates."""
+    def begin(self, store: Store, inputs: Inputs) -> tuple[Gradients, Decision]:
+        """Measures, decides what this call does, and accumulates."""
+        config, parameters = self.config, self.plan.parameters
         gradients = {
-            i: sparse.merge_duplicates(g, self.plan.entries[i].shape[0])
+            i: sparse.merge_duplicates(self.backend, g, parameters[i].shape[0])
             if isinstance(g, SparseRows)
             else g
             for i, g in inputs.gradients.items()
         }
-        scale = inputs.shared["gradient_scale"] / (self.loss_scale or 1.0)
-        clipper = self._clipper(store, inputs, self.present)
-        raw = clipper.measure([gradients[e.index].values for e in self.present])
-        scaled = times(raw, abs(scale))
-        calls = store.read(self.calls)
-        number = (calls + 1) // (self.micro_batches or 1)
-        hypers = self._tick(store, inputs.hypers)
-        flags = self._decide(store, inputs, scaled, calls, number, hypers)
-
-        if self.micro_batches:
-            self._accumulate(store, flags["apply"], gradients, scale)
-            mean = ops.convert_to_tensor(
-                1 / self.micro_batches, self.plan.dtype
-            )
-            gradients, scale = {}, store.scalar(mean)
-        context = update.Context(
-            hypers, scale, inputs.shared.get("clipvalue"), {}, number
+        scale = inputs.values["gradient_scale"]
+        if config.loss_scale_factor:
+            scale = scale / config.loss_scale_factor
+        calls = store.read(self.plan.counters.iterations) + 1
+        micro_batches = config.gradient_accumulation_steps
+        decision = Decision(
+            inputs.values,
+            self._ticked(store, inputs.values),
+            scale,
+            calls // micro_batches if micro_batches else calls,
         )
-        return Decision(flags, gradients, context, scaled)
-
-    def finish(
-        self, store: Store, inputs: Inputs, decision: Decision, paths: FastPaths
-    ) -> None:
-        """Clips, updates and averages if an update is due; counts the call."""
-        flags = decision.flags
-        store.when(
-            flags["update"],
-            functools.partial(self._update, store, inputs, decision, paths),
-            [self.last_norm, *self.stepped],
+        norms = self.meter(store, gradients, decision.scalars(config))
+        norms = times(norms, abs(scale))
+        flags = decide.decide(
+            config, norms, calls, inputs.skip, inputs.has_bad_index
         )
+        flags, hypers = decide.read(store, config, flags, decision.hypers)
+        if flags.has_bad_index is True:
+            raise ValueError(self.bad_index_message)
+        decision = decision._replace(flags=flags, hypers=hypers, norms=norms)
+        if not micro_batches:
+            return gradients, decision
+        self._run_if(
+            store, flags.counts, self.accumulations, gradients, decision
+        )
+        mean = ops.convert_to_tensor(1 / micro_batches, self.plan.dtype)
+        sums = {p.index: Gradient() for p in self.clipped}
+        return sums, decision._replace(scale=store.scalar(mean))
 
-        def blend() -> None:
-            warm = decision.context.number > self.ema_start
-            for entry in self.unfrozen:
-                averaging.blend(
-                    store, entry, inputs.shared["ema_momentum"], warm
-                )
-
-        def overwrite() -> None:
-            for entry in self.unfrozen:
-                averaging.overwrite(store, entry)
-
-        for name, body in (("average", blend), ("overwrite", overwrite)):
-            if name in flags:
-                store.when(flags[name], body, self.stepped)
-        counted = cast(ops.convert_to_tensor(flags["apply"]), "int32")
-        store.add(self.skipped, 1 - counted)
-        store.add(self.calls, counted)
-
-    def rehearse(
-        self, store: Store, inputs: Inputs, decision: Decision, paths: FastPaths
-    ) -> None:
-        """Makes the calls to `paths.orthogonalize` that `finish` will make."""
-        gradients, context, _ = self._clipping(store, inputs, decision)
-        self.sweep.rehearse(store, gradients, context, paths)
-
-    def _tick(
-        self, store: Store, hypers: dict[str, dict[str, Scalar]]
-    ) -> dict[str, dict[str, Scalar]]:
-        """Each rule's hyperparameters, with its shared clock advanced."""
-        result = {name: dict(values) for name, values in hypers.items()}
-        for name, clock in self.plan.clocks.items():
-            if clock:
-                now = {key: store.read(v) for key, v in clock.items()}
-                hyper = SimpleNamespace(**hypers[name])
-                result[name] |= self.plan.rules[name].tick(now, hyper)
-        return result
-
-    def _decide(
+    def update(
         self,
         store: Store,
-        inputs: Inputs,
-        scaled_norms: Tensor,
-        calls: Tensor,
-        number: Tensor,
-        hypers: dict[str, dict[str, Scalar]],
-    ) -> dict[str, Scalar]:
-        """Every flag of the step, so that one read can settle them all."""
-        if self.skips_nonfinite:
-            go = ops.all(ops.isfinite(scaled_norms))
-        else:
-            go = ops.convert_to_tensor(True)
-        for veto in inputs.vetoes.values():
-            go = go & ~veto
-        flags: dict[Any, Scalar] = {"apply": go, "update": go, **inputs.vetoes}
-        if self.micro_batches:
-            flags["update"] = go & ((calls + 1) % self.micro_batches == 0)
-        for name, period in self.periods.items():
-            flags[name] = flags["update"] & (number % period == 0)
-        branches = [
-            (rule, key)
-            for rule, values in hypers.items()
-            for key in values
-            if key.startswith("is_")
-        ]
-        flags |= {(rule, key): hypers[rule][key] for rule, key in branches}
-        flags = store.settle(flags, self._may_read or "bad_index" in flags)
-        for rule, key in branches:
-            hypers[rule][key] = flags.pop((rule, key))
-        if "bad_index" in flags:
-            store.refuse(flags["bad_index"], self.bad_index_message)
-        return flags
+        gradients: Gradients,
+        decision: Decision,
+        stand_in: Callable[[Kernel], Kernel] = lambda kernel: kernel,
+    ) -> None:
+        """Clips, and updates every weight that has a gradient.
 
-    def _accumulate(
+        `stand_in` lets a backend put off the part of a kernel that it shares
+        between devices.
+        """
+        gradients, decision = self._clipped(store, gradients, decision)
+        scalars_of = decision.scalars(self.config)
+        for rates, kernel in self.updates:
+            stand_in(kernel)(store, gradients, scalars_of(rates))
+        for parameter, bound in self.late_updates:
+            store.when(
+                accumulate.is_pending(store, parameter),
+                functools.partial(self._run, store, bound, gradients, decision),
+                [parameter.weight, *parameter.state.values()],
+            )
+        store.write(self.plan.counters.gradient_norm, decision.norm)
+        for name, recipe in self.plan.recipes.items():
+            for key, variable in recipe.clock.items():
+                store.write(variable, decision.hypers[name][key])
+
+    def end(self, store: Store, decision: Decision) -> None:
+        """Averages where that is due, and counts the call."""
+        flags, counters = decision.flags, self.plan.counters
+        self._run_if(store, flags.averages, self.averages, {}, decision)
+        self._run_if(store, flags.overwrites, self.overwrites, {}, decision)
+        counted = cast(ops.convert_to_tensor(flags.counts), "int32")
+        store.add(counters.skipped_steps, 1 - counted)
+        store.add(counters.iterations, counted)
+
+    def _bind(
+        self, make: Callable[..., Pass], parameters: Sequence[Parameter]
+    ) -> Bound:
+        return [
+            (bucket.rates, kernel)
+            for bucket in into_buckets(parameters)
+            for kernel in self.kernels.bind(
+                make(bucket.parameters[0], self.config), bucket
+            )
+        ]
+
+    def _run(
+        self, store: Store, bound: Bound, gradients: Gradients, known: Decision
+    ) -> None:
+        scalars_of = known.scalars(self.config)
+        for rates, kernel in bound:
+            kernel(store, gradients, scalars_of(rates))
+
+    def _run_if(
         self,
         store: Store,
         flag: Scalar,
-        gradients: dict[int, Gradient],
-        scale: Scalar,
+        bound: Bound,
+        gradients: Gradients,
+        decision: Decision,
     ) -> None:
-        def add() -> None:
-            for entry in self.present:
-                gradient = gradients[entry.index].gathered(store)
-                accumulation.add(store, entry, gradient, scale)
-
-        totals = [v for e in self.present for v in accumulation.variables(e)]
-        store.when(flag, add, totals)
-
-    def _update(
-        self, store: Store, inputs: Inputs, decision: Decision, paths: FastPaths
-    ) -> None:
-        gradients, context, norm = self._clipping(store, inputs, decision)
-        self.sweep.run(store, gradients, context, paths)
-        store.write(self.last_norm, cast(norm, "float32"))
-        for name, clock in self.plan.clocks.items():
-            for key, variable in clock.items():
-                store.write(variable, context.hypers[name][key])
-        if self.micro_batches:
-            for entry in self.plan.entries:
-                accumulation.clear(
-                    store, entry, norm if self.sweep.is_paced else None
-                )
-
-    def _clipper(
-        self, store: Store, inputs: Inputs, entries: Sequence[Parameter]
-    ) -> Clipper:
-        separately = "clipnorm" in inputs.shared
-        return Clipper(store, self.paths, self.plan.dtype, entries, separately)
-
-    def _clipping(
-        self, store: Store, inputs: Inputs, decision: Decision
-    ) -> tuple[dict[int, Gradient], update.Context, Tensor]:
-        """The update's gradients, its context with clip factors, its norm."""
-        _, gradients, context, each = decision
-        clipper = self._clipper(store, inputs, self.present + self.absent)
-        if self.micro_batches:
-            gradients = {
-                e.index: accumulation.total(store, e) for e in clipper.entries
-            }
-            each = (
-                clipper.measure([g.values for g in gradients.values()])
-                * context.scale
+        if bound:
+            run = functools.partial(
+                self._run, store, bound, gradients, decision
             )
-        each = clipper.without_statistics(each)
-        norm = norms.combine(each)
-        limit = inputs.shared.get(
-            "clipnorm", inputs.shared.get("global_clipnorm")
-        )
-        if limit is not None:
-            if self.mode == "decay_then_clip":
-                each = clipper.with_decay(gradients, context, self.absent)
-            factors = clipper.factors(each, limit)
-            context = context._replace(clip_factors=factors)
-        return gradients, context, norm
+            store.when(flag, run, self.stepped)
+
+    def _ticked(
+        self, store: Store, values: dict[str, Scalar]
+    ) -> decide.RuleHypers:
+        """Each recipe's hyperparameters, with its shared clock advanced."""
+        hypers = {}
+        for name, recipe in self.plan.recipes.items():
+            hypers[name] = recipe.hypers(values)
+            if recipe.rule.shared_clock:
+                now = {key: store.read(v) for key, v in recipe.clock.items()}
+                hypers[name] |= recipe.rule.tick(now, Hypers(hypers[name]))
+        return hypers
+
+    def _clipped(
+        self, store: Store, gradients: Gradients, decision: Decision
+    ) -> tuple[Gradients, Decision]:
+        """Adds the update's norm, and the factors of clipping by norm."""
+        config, norms = self.config, decision.norms
+        scalars_of = decision.scalars(config)
+        if config.accumulates:
+            norms = (
+                self.sum_meter(store, gradients, scalars_of) * decision.scale
+            )
+        norms = self._only(norms, [not p.is_overwritten for p in self.clipped])
+        decision = decision._replace(norm=measure.combine(norms))
+        if not config.clips_by_norm:
+            return gradients, decision
+        norm, limit = decision.norm, decision.values[str(config.clip)]
+        if self.clips_decay:
+            norms = self._only(
+                self.decay_meter(store, gradients, scalars_of),
+                [not p.is_overwritten for p in self.present]
+                + [
+                    not p.is_overwritten and accumulate.is_pending(store, p)
+                    for p in self.absent
+                ],
+            )
+            norm = measure.combine(norms)
+        if config.clip == "global_clipnorm":
+            factor = store.scalar(clip.factors(norm, limit))
+            return gradients, decision._replace(clip_factor=factor)
+        factors = ops.unstack(clip.factors(norms, limit))
+        return {
+            p.index: gradients[p.index]._replace(clip_factor=factor)
+            for p, factor in zip(self.clipped, factors)
+        }, decision
+
+    def _only(self, norms: Tensor, counted: Sequence[Scalar]) -> Tensor:
+        """Zeroes the norms of what is no gradient: float8 statistics."""
+        if all(flag is True for flag in counted):
+            return norms
+        flags = ops.stack([ops.convert_to_tensor(flag) for flag in counted])
+        return ops.where(flags, norms, 0.0)

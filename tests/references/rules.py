@@ -1,6 +1,7 @@
 """The rules in NumPy float64, written from the papers' formulas.
 
 Each is `rule(gradient, state, rate, **options) -> step`, and changes `state`.
+It finds the weight there.
 """
 
 import numpy as np

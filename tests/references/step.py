@@ -49,6 +49,7 @@ def train(
         if mode == "clip_then_decay":
             grads = decayed(grads)
         for i, (w, g) in enumerate(zip(weights, grads)):
+            states[i]["weight"] = w
             step = rule(np.asarray(g), states[i], learning_rate, **options)
             if step is None:
                 continue

@@ -1,78 +1,32 @@
 """TensorFlow: the step on each replica's own variables, under XLA."""
 
 import functools
-from collections.abc import Callable
-from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
-from keras_optim._backends.registry import register_fast_path
+from keras_optim._backends import base
 from keras_optim._backends.tensorflow import replicas
-from keras_optim._contracts import backend as base
+from keras_optim._backends.tensorflow import sharing
+from keras_optim._backends.tensorflow.kernels import TensorFlowKernels
+from keras_optim._backends.tensorflow.store import EveryCopyStore
+from keras_optim._backends.tensorflow.store import TensorFlowStore
+from keras_optim._contracts.backend import Function
 from keras_optim._contracts.store import Store
-from keras_optim._linalg import newton_schulz
-from keras_optim._types import Coefficients
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.step import Inputs
+from keras_optim._step.step import Step
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class TensorFlowStore(Store):
-    """Assigns in place, inside `tf.cond` where a flag is not known."""
-
-    def __init__(self, variables: Sequence[Variable]) -> None:
-        self.copies = {id(v): replicas.own_copy(v) for v in variables}
-
-    def read(self, variable: Variable) -> Tensor:
-        return self.copies[id(variable)].read_value()
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        copy = self.copies[id(variable)]
-        copy.assign(tf.cast(value, copy.dtype), read_value=False)
-
-    def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
-        return self.copies[id(variable)].sparse_read(rows)
-
-    def write_rows(
-        self, variable: Variable, rows: Tensor, values: Tensor
-    ) -> None:
-        handle = self.copies[id(variable)].handle
-        tf.raw_ops.ResourceScatterUpdate(
-            resource=handle, indices=rows, updates=values
-        )
-
-    def is_known(self, flag: Tensor) -> bool:
-        return tf.executing_eagerly()
-
-    def when_unknown(
-        self,
-        flag: Tensor,
-        body: Callable[[], None],
-        variables: Sequence[Variable],
-    ) -> None:
-        def run() -> None:
-            body()  # Both branches must return nothing.
-
-        tf.cond(flag, run, lambda: None)
-
-
-class EveryCopyStore(Store):
-    """Writes to all replicas of this process, in any context."""
-
-    def read(self, variable: Variable) -> Tensor:
-        return replicas.copies(variable)[0].read_value()
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        for copy in replicas.copies(variable):
-            copy.assign(tf.cast(value, copy.dtype))
-
-
-class TensorFlowBackend(base.Backend):
+class TensorFlowBackend(base.Framework):
     is_stateless = False
+
+    def fast_kernels(self, device: str) -> type[Kernels]:
+        return TensorFlowKernels
 
     def device(self, weight: Variable) -> str:
         name = replicas.copies(weight)[0].device
@@ -92,11 +46,21 @@ class TensorFlowBackend(base.Backend):
         ]
         return base.gpu_product_dtype(min(capabilities, default=0))
 
-    def sharers(self, wrapper: Any) -> range | None:
-        count = tf.distribute.get_strategy().num_replicas_in_sync
+    def replicas(self, wrapper: Any) -> range | None:
+        strategy = tf.distribute.get_strategy()
+        tpus = (
+            tf.distribute.TPUStrategy,
+            tf.distribute.experimental.TPUStrategy,
+        )
+        if isinstance(strategy, tpus):
+            raise ValueError(
+                "keras_optim does not support `TPUStrategy`. On a TPU, use the "
+                "JAX backend with `keras.distribution`."
+            )
+        count = strategy.num_replicas_in_sync
         return range(count) if count > 1 else None
 
-    def entry_point(self, function: base.Function) -> base.Function:
+    def entry_point(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)
 
     def eagerly(self) -> Any:
@@ -105,28 +69,49 @@ class TensorFlowBackend(base.Backend):
     def creating_constants(self) -> Any:
         return replicas.without_broadcast()
 
+    def beside(self, weight: Variable) -> Any:
+        if tf.distribute.has_strategy():
+            return super().beside(weight)
+        return tf.device(replicas.copies(weight)[0].device)
+
+    def save_as_int32(self, counter: Variable) -> None:
+        # The variable is int64, as TensorFlow keeps int32 ones on the host,
+        # where XLA on a GPU cannot reach them. `tf.train.Checkpoint` reads only
+        # the type that it would write.
+        def serialize() -> dict[str, Tensor]:
+            value = self.store().read(counter)
+            return {"VARIABLE_VALUE": tf.cast(value, tf.int32)}
+
+        def restore(tensors: dict[str, Tensor]) -> Any:
+            return self.store().write(counter, tensors["VARIABLE_VALUE"])
+
+        counter._serialize_to_tensors = serialize
+        counter._restore_from_tensors = restore
+
     def store(self) -> Store:
         return EveryCopyStore()
 
-    def run(self, step: Any, inputs: Any) -> None:
-        store = TensorFlowStore(step.variables)
-        if (bad_index := inputs.vetoes.get("bad_index")) is not None:
-            # XLA drops the assertion. The step is then skipped and counted.
-            if tf.executing_eagerly():
-                store.refuse(bool(bad_index), step.bad_index_message)
-            else:
-                tf.debugging.Assert(~bad_index, [step.bad_index_message])
-        key = id(store.copies[id(step.calls)])
-        if key not in step.compiled:
-            compile_ = step.paths.compile if _suits_xla(step) else lambda f: f
-            if replicas.shares_work(step):
-                step.compiled[key] = replicas.SharedStep(step, store, compile_)
-            else:
-                step.compiled[key] = compile_(functools.partial(step, store))
-        step.compiled[key](inputs)
+    def runner(self, step: Step) -> base.Runner:
+        programs: dict[int, base.Runner] = {}  # One for each replica.
+
+        def run(inputs: Inputs) -> None:
+            store = TensorFlowStore(step.variables)
+            if (flag := inputs.has_bad_index) is not None:
+                # XLA drops the assertion. The step is then skipped and counted.
+                if not tf.executing_eagerly():
+                    tf.debugging.Assert(~flag, [step.bad_index_message])
+                elif flag:
+                    raise ValueError(step.bad_index_message)
+            key = id(store.copies[id(step.variables[0])])
+            if key not in programs:
+                programs[key] = _program(step, store)
+            with self.beside(step.variables[0]):
+                programs[key](inputs)
+
+        return run
 
     def sum_over_replicas(
-        self, gradients: dict[int, Any], skip: Tensor | None, sharers: Any
+        self, gradients: dict[int, Any], skip: Tensor | None, devices: Any
     ) -> tuple[dict[int, Any], Tensor | None]:
         return replicas.sum_gradients(gradients, skip)
 
@@ -176,47 +161,13 @@ class TensorFlowBackend(base.Backend):
         return tf.math.unsorted_segment_sum(values, places, count)
 
 
-def _suits_xla(step: Any) -> bool:
-    # XLA's eigensolver stops at float32's precision.
-    rules = step.plan.rules.values()
-    if step.plan.dtype == "float64" and any(r.decomposes for r in rules):
-        return False
-    # A constraint of the user's may use operations that XLA lacks.
-    stock = tuple(vars(keras.constraints).values())
-    constraints = [entry.constraint for entry in step.plan.entries]
-    return all(c is None or type(c) in stock for c in constraints)
+def _program(step: Step, store: TensorFlowStore) -> base.Runner:
+    kernels = step.kernels
+    if not isinstance(kernels, TensorFlowKernels):
+        return functools.partial(step, store)
+    if sharing.shares_work(step):
+        return sharing.SharedStep(step, store, kernels.compile)
+    return kernels.compile(functools.partial(step, store))
 
 
 BACKEND = TensorFlowBackend()
-
-
-@register_fast_path("_compile", backend="tensorflow")
-def compile_with_xla(function: base.Function) -> base.Function:
-    return tf.function(function, jit_compile=True, autograph=False)
-
-
-@register_fast_path("_inline", backend="tensorflow")
-def trace(function: base.Function) -> base.Function:
-    return tf.function(function, autograph=False)
-
-
-def _matmul(x: Tensor, y: Tensor | None) -> Tensor:
-    if tf.executing_eagerly() or x.dtype.size > 2:
-        return newton_schulz.widened_matmul(x, y)
-    # As on JAX, a transpose must not be folded into the left operand.
-    return tf.raw_ops.BatchMatMulV3(
-        x=xla.optimization_barrier(x)[0],
-        y=x if y is None else y,
-        Tout=tf.float32,
-        adj_y=y is None,
-    )
-
-
-@register_fast_path("orthogonalize", backend="tensorflow")
-@compile_with_xla
-def orthogonalize(
-    stack: Tensor, coefficients: Coefficients, dtype: str
-) -> Tensor:
-    return newton_schulz.fast(
-        stack, coefficients, dtype, newton_schulz.fuse(_matmul)
-    )

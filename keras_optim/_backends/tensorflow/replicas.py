@@ -1,16 +1,12 @@
 """TensorFlow under `tf.distribute`: every replica runs the step on its copy."""
 
 import contextlib
-import dataclasses
-import math
-from collections.abc import Callable
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_optim._types import Coefficients
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -84,91 +80,3 @@ def sum_gradients(
     for i in sorted(gradients.keys() - dense.keys()):
         summed[i] = SparseRows(*context.all_gather(list(gradients[i]), axis=0))
     return {i: summed[i] for i in gradients}, sums[-1] > 0 if votes else None
-
-
-def shares_work(step: Any) -> bool:
-    """Whether replicas can split the orthogonalisation of `step`."""
-    count = tf.distribute.get_strategy().num_replicas_in_sync
-    return count == step.paths.devices > 1 and bool(step.sweep.orthogonalized)
-
-
-class SharedStep:
-    """A step in which each replica orthogonalises its share of every stack.
-
-    A collective can be neither compiled nor put under `tf.cond`. So one pass
-    works out this replica's shares, and a second, after the gather, does the
-    update with the results. XLA drops what a pass computes and does not use.
-    """
-
-    def __init__(
-        self, step: Any, store: Any, compile_: Callable[..., Any]
-    ) -> None:
-        self.step, self.store = step, store
-        self.is_whole: list[bool] = []
-        self.first_pass = compile_(self._work_out_shares)
-        self.second_pass = compile_(self._update)
-
-    def __call__(self, inputs: Any) -> None:
-        context = tf.distribute.get_replica_context()
-        replica = tf.convert_to_tensor(context.replica_id_in_sync_group)
-        decision, shares = self.first_pass(inputs, replica)
-        results = [
-            context.all_reduce("SUM", share)
-            if is_whole
-            else context.all_gather(share, axis=0)
-            for share, is_whole in zip(shares, self.is_whole)
-        ]
-        self.second_pass(inputs, decision, results)
-
-    def _work_out_shares(
-        self, inputs: Any, replica: Tensor
-    ) -> tuple[Any, list[Tensor]]:
-        step, paths = self.step, self.step.paths
-        shares: list[Tensor] = []
-
-        def record(
-            stack: Tensor, coefficients: Coefficients, dtype: str
-        ) -> Tensor:
-            count = math.ceil(stack.shape[0] / paths.devices)
-            own = tf.minimum(
-                replica * count + tf.range(count), stack.shape[0] - 1
-            )
-            share = paths.orthogonalize(
-                tf.gather(stack, own), coefficients, dtype
-            )
-            # With fewer matrices than replicas a gather would move mostly
-            # padding. Each then fills its place in a stack, and all are summed.
-            self.is_whole.append(stack.shape[0] < paths.devices)
-            share = tf.cast(share, step.plan.dtype)
-            if self.is_whole[-1]:
-                is_own = tf.range(stack.shape[0]) == replica
-                share = tf.where(is_own[:, None, None], share, 0)
-            shares.append(share)
-            return stack
-
-        def work() -> list[Tensor]:
-            self.is_whole.clear()
-            recording = dataclasses.replace(paths, shared=record)
-            step.rehearse(self.store, inputs, decision, recording)
-            return shares
-
-        def rest() -> list[Tensor]:
-            # Traced after `work`. Run eagerly, it has yet to learn the shapes.
-            return [tf.zeros(s.shape, s.dtype) for s in shares or work()]
-
-        decision = step.begin(self.store, inputs)
-        return decision, tf.cond(decision.flags["update"], work, rest)
-
-    def _update(
-        self, inputs: Any, decision: Any, results: list[Tensor]
-    ) -> None:
-        pending = iter(results)
-
-        def replay(
-            stack: Tensor, coefficients: Coefficients, dtype: str
-        ) -> Tensor:
-            # A gather between workers has no static shape.
-            return tf.reshape(next(pending)[: stack.shape[0]], stack.shape)
-
-        replaying = dataclasses.replace(self.step.paths, shared=replay)
-        self.step.finish(self.store, inputs, decision, replaying)

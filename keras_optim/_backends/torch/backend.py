@@ -1,134 +1,39 @@
-"""torch: the step in place, eagerly, without waiting for the device.
+"""torch: the step in place, without waiting for the device.
 
 Python looks at a tensor's value only if it is on the CPU, where that is free.
 """
 
 import functools
-from collections.abc import Callable
-from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
-from keras_optim import _keras_internals as internals
-from keras_optim._backends.torch import codec as torch_sfp  # noqa: F401 (likewise)
-from keras_optim._backends.torch import kernels as torch_kernels  # noqa: F401 (registers them)
+from keras_optim._backends import base
+from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch import replicas as ranks
-from keras_optim._contracts import backend as base
+from keras_optim._backends.torch.gpu.graphs import GraphRunner
+from keras_optim._backends.torch.gpu.kernels import GpuKernels
+from keras_optim._backends.torch.kernels import TorchKernels
+from keras_optim._backends.torch.runner import Runner
+from keras_optim._backends.torch.store import ShardedStore
+from keras_optim._contracts.backend import Function
 from keras_optim._contracts.store import Store
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.step import Step
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class TorchStore(Store):
-    """Writes in place. Where a flag cannot be read, it gates every write."""
-
-    def __init__(self, tensor_of: Callable[[Variable], Tensor]) -> None:
-        self.tensor_of = tensor_of
-
-    def read(self, variable: Variable) -> Tensor:
-        return self.tensor_of(variable)
-
-    def read_all(self, variables: Sequence[Variable]) -> list[Tensor]:
-        return list(map(self.tensor_of, variables))
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self.write_all([variable], [value])
-
-    def write_all(
-        self, variables: Sequence[Variable], values: Sequence[Tensor]
-    ) -> None:
-        for target, value in zip(map(self.tensor_of, variables), values):
-            if value is not target:  # Else a kernel has written it already.
-                target.copy_(self._gated(value, target))
-
-    def add(self, variable: Variable, value: Tensor) -> None:
-        if self.gate is None:
-            self.tensor_of(variable).add_(value)
-        else:
-            super().add(variable, value)
-
-    def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
-        return self.read(variable).index_select(0, rows)
-
-    def write_rows(
-        self, variable: Variable, rows: Tensor, values: Tensor
-    ) -> None:
-        assert self.gate is None  # Sparse steps settle their flags.
-        self.tensor_of(variable).index_copy_(0, rows.long(), values)
-
-    def scalar(self, value: Tensor) -> Scalar:
-        return value.item() if value.is_cpu else value
-
-    def is_known(self, flag: Tensor) -> bool:
-        return flag.is_cpu
-
-    def settle(
-        self, flags: dict[Any, Scalar], may_wait: bool
-    ) -> dict[Any, Scalar]:
-        if self.is_known(flags["apply"]) or not may_wait:
-            return super().settle(flags, may_wait)
-        packed = int(sum(flag * 2**i for i, flag in enumerate(flags.values())))
-        return {key: bool(packed >> i & 1) for i, key in enumerate(flags)}
-
-    def when_unknown(
-        self,
-        flag: Tensor,
-        body: Callable[[], None],
-        variables: Sequence[Variable],
-    ) -> None:
-        outer = self.gate
-        self.gate = flag if outer is None else outer & flag
-        try:
-            body()
-        finally:
-            self.gate = outer
-
-    def cond(
-        self,
-        flag: Tensor,
-        if_true: Callable[[], Any],
-        if_false: Callable[[], Any],
-    ) -> Tensor:
-        if self.is_known(flag):
-            return super().cond(flag, if_true, if_false)
-        return torch.where(flag, if_true(), if_false())
-
-    def _gated(self, new: Tensor, old: Tensor) -> Tensor:
-        return new if self.gate is None else torch.where(self.gate, new, old)
-
-
-class ShardedStore(TorchStore):
-    """Gathers a sharded tensor when it is read, and keeps only its shard."""
-
-    is_sharded = True
-    read_all = Store.read_all
-    add = Store.add
-
-    def read(self, variable: Variable) -> Tensor:
-        return ranks.whole(self.tensor_of(variable).detach())
-
-    def write_all(
-        self, variables: Sequence[Variable], values: Sequence[Tensor]
-    ) -> None:
-        for target, value in zip(map(self.tensor_of, variables), values):
-            own, new = ranks.shards(target.detach(), value)
-            own.copy_(self._gated(new, own))
-
-    def write_rows(
-        self, variable: Variable, rows: Tensor, values: Tensor
-    ) -> None:
-        self.write(
-            variable, self.read(variable).index_copy(0, rows.long(), values)
-        )
-
-
-class TorchBackend(base.Backend):
+class TorchBackend(base.Framework):
     # Each call has a cost here, so chunks are larger than under XLA.
-    chunk_size = base.Backend.chunk_size | {"cpu": 2**20}
+    chunk_size = base.Framework.chunk_size | {"cpu": 2**20}
+
+    def fast_kernels(self, device: str) -> type[Kernels]:
+        return GpuKernels if device == "gpu" else TorchKernels
 
     def device(self, weight: Variable) -> str:
         kind = weight.value.device.type
@@ -143,7 +48,7 @@ class TorchBackend(base.Backend):
             return base.gpu_product_dtype(major)
         return "float32"
 
-    def sharers(self, wrapper: Any) -> ranks.Ranks | None:
+    def replicas(self, wrapper: Any) -> ranks.Ranks | None:
         return ranks.known_replicas(wrapper)
 
     def unwrap(self, model: Any) -> Any:
@@ -152,8 +57,8 @@ class TorchBackend(base.Backend):
         )
         return model.module if is_wrapped else model
 
-    def entry_point(self, function: base.Function) -> base.Function:
-        # Under `torch.compile` the step still runs on its fused kernels.
+    def entry_point(self, function: Function) -> Function:
+        # Under a user's `torch.compile` the step runs on its own kernels.
         @torch.compiler.disable
         @functools.wraps(function)
         def eager(*args: Any, **kwargs: Any) -> Any:
@@ -165,29 +70,25 @@ class TorchBackend(base.Backend):
     def store(self) -> Store:
         return ShardedStore(lambda variable: variable.value)
 
-    def run(self, step: Any, inputs: Any) -> None:
-        if not step.compiled:
-            tensors = map(internals.storage_of, step.variables)
-            gradients = (g.values for g in inputs.gradients.values())
-            is_sharded = any(map(ranks.is_sharded, [*tensors, *gradients]))
-            step.compiled["store"] = ShardedStore if is_sharded else TorchStore
-        store_class = step.compiled["store"]
-        if not internals.in_stateless_scope():
-            step(store_class(internals.storage_of), inputs)
-            return
-        copies = {id(v): v.value.detach().clone() for v in step.variables}
-        step(store_class(lambda variable: copies[id(variable)]), inputs)
-        for variable in step.variables:
-            variable.assign(copies[id(variable)])
+    def runner(self, step: Step) -> base.Runner:
+        if isinstance(step.kernels, GpuKernels):
+            return GraphRunner(step, step.kernels)
+        return Runner(step)
+
+    def scheduled(self, schedule: Any, step: Variable) -> Any:
+        is_stock = type(schedule).__module__.startswith("keras.")
+        if step.value.is_cpu or not is_stock:
+            return schedule(step)
+        return on_device.without_waiting(lambda: schedule(step))
 
     def sum_over_replicas(
-        self, gradients: dict[int, Any], skip: Tensor | None, sharers: Any
+        self, gradients: dict[int, Any], skip: Tensor | None, devices: Any
     ) -> tuple[dict[int, Any], Tensor | None]:
         # The backward pass has reduced all gradients but the sharded ones.
         if ranks.is_running():
             gradients = {i: ranks.summed(g) for i, g in gradients.items()}
-        if skip is not None and sharers is not None:
-            skip = sharers.any(skip)
+        if skip is not None and devices is not None:
+            skip = devices.any(skip)
         return gradients, skip
 
     def is_mutable(self, tensor: Tensor) -> bool:
@@ -196,19 +97,13 @@ class TorchBackend(base.Backend):
     def scalar(self, value: Any, dtype: str) -> Scalar:
         if isinstance(value, float | int):
             return float(value)
-        tensor = ranks.whole(super().scalar(value, dtype))
+        if isinstance(value, keras.Variable):
+            value = value.value
+        if not isinstance(value, torch.Tensor):
+            return float(np.asarray(value).item())
+        tensor = ranks.whole(value)
+        tensor = tensor.reshape(()) if tensor.dim() else tensor
         return tensor.item() if tensor.is_cpu else tensor
-
-    def setting(self, variable: Variable) -> Scalar:
-        # Fused kernels take Python numbers. Read one once per assignment.
-        tensor = variable.value
-        if tensor.is_cpu:
-            return tensor.item()
-        version, number = getattr(tensor, "_known_value", (None, None))
-        if version != tensor._version:
-            number = tensor.item()
-            tensor._known_value = (tensor._version, number)
-        return number
 
     def is_dense(self, gradient: Any) -> bool:
         return (
@@ -220,9 +115,6 @@ class TorchBackend(base.Backend):
         if isinstance(gradient, torch.Tensor):
             gradient = gradient.to_dense()
         return super().dense(gradient, dtype)
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        return ranks.whole(tensor)
 
     def rows(self, gradient: Any) -> SparseRows | None:
         if not isinstance(gradient, torch.Tensor) or not gradient.is_sparse:

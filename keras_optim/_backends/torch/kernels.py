@@ -1,262 +1,212 @@
-"""torch's fast paths: fused and foreach kernels, in place.
+"""Chooses torch's kernels from sizes and options alone.
 
-Eager torch fuses nothing by itself, and pays for every call and every pass
-over memory. Parity tests tie each function here to the one it replaces.
+So the choice is the same after a resume, and so is every rounding.
 """
 
-import dataclasses
-import itertools
-import math
-from collections.abc import Callable
+import collections
+import functools
+from collections.abc import Hashable
+from collections.abc import Iterable
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from keras_optim._backends.registry import register_fast_path
-from keras_optim._backends.torch.products import SymmetricProducts
+from keras_optim._backends.torch import fused
+from keras_optim._backends.torch import inductor
+from keras_optim._backends.torch import products
+from keras_optim._backends.torch.batches import Joined
+from keras_optim._backends.torch.batches import Single
+from keras_optim._backends.torch.batches import Stacked
+from keras_optim._backends.torch.replicas import Ranks
+from keras_optim._contracts.kernel import Kernel
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._contracts.store import Store
 from keras_optim._linalg import newton_schulz
-from keras_optim._tensors import is_exactly
+from keras_optim._state.bucket import Bucket
+from keras_optim._state.bucket import Rates
+from keras_optim._state.bucket import by_view
+from keras_optim._state.bucket import chunked
+from keras_optim._state.bucket import kind_of
+from keras_optim._state.parameter import Parameter
+from keras_optim._step.average import Average
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.kernels import OrthogonalKernel
+from keras_optim._step.kernels import PassKernel
+from keras_optim._step.passes import Pass
+from keras_optim._step.update import Update
 from keras_optim._types import Coefficients
-from keras_optim._types import Columns
-from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 
-Result = tuple[list[Tensor], Columns]
+LARGE_WEIGHT = 2**16
+"""On a CPU, a call costs less than a copy of this many values."""
 
-_SMALL = 2**16
+LARGE_MODEL, LARGE_SHAPE = 2**22, 2**20
+"""Compiling takes seconds. It pays from this many values, and of one shape."""
 
-
-def product(
-    x: Tensor,
-    y: Tensor | None = None,
-    z: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    symmetric: bool = True,
-) -> Tensor:
-    if y is None:
-        return torch.bmm(x, x.mT)
-    # Stay in the memory order of a tall stack, so that nothing is copied.
-    is_tall = not symmetric and y.mT.is_contiguous() and not y.is_contiguous()
-    if is_tall:
-        x, y, z = y.mT, x.mT, None if z is None else z.mT
-    if z is None:
-        result = torch.bmm(x, y)
-    else:
-        result = torch.baddbmm(z, x, y, alpha=alpha, beta=beta)
-    return result.mT if is_tall else result
+_MIN_STACK = 3
 
 
-@register_fast_path("orthogonalize", backend="torch")
-def orthogonalize(
-    stack: Tensor, coefficients: Coefficients, dtype: str
-) -> Tensor:
-    return newton_schulz.fast(stack, coefficients, dtype, product)
+class TorchKernels(Kernels):
+    """Compiles the passes of large weights, and batches those of small ones."""
 
+    def bind(self, pass_: Pass, bucket: Bucket) -> list[Kernel]:
+        parameters = bucket.parameters
+        if isinstance(pass_, Update):
+            if isinstance(pass_.parameter.rule, OrthogonalRule):
+                return self.bind_orthogonal(pass_, parameters)
+        if self.device == "cpu" and fused.AddInPlace.serves(pass_):
+            return [fused.AddInPlace(parameters)]
+        if self.device == "cpu" and fused.FusedAdam.serves(pass_):
+            return self._fused_adam(pass_, bucket)
+        return self.batched(pass_, parameters)
 
-_GPU_PRODUCT = SymmetricProducts(product)
-
-
-@register_fast_path("orthogonalize", backend="torch", device="gpu")
-def orthogonalize_on_gpu(
-    stack: Tensor, coefficients: Coefficients, dtype: str
-) -> Tensor:
-    return newton_schulz.fast(stack, coefficients, dtype, _GPU_PRODUCT)
-
-
-@register_fast_path("_norms", backend="torch", device="gpu")
-def norms_in_float64(
-    tensors: Sequence[Tensor], dtype: str, cond: Callable[..., Any]
-) -> Tensor:
-    """No square overflows in float64, and the pass is bound by memory."""
-    norms = torch._foreach_norm(tensors, 2, dtype=torch.float64)
-    return torch.stack(norms).to(getattr(torch, dtype))
-
-
-@register_fast_path("_norms", backend="torch", device="cpu")
-def norms_on_cpu(
-    tensors: Sequence[Tensor], dtype: str, cond: Callable[..., Any]
-) -> Tensor:
-    """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
-    kind = getattr(torch, dtype)
-    if any(x.dtype is not kind for x in tensors):
-        each = [norms_on_cpu([x.to(kind)], dtype, cond) for x in tensors]
-        return torch.cat(each)
-    small = [x for x in tensors if x.numel() <= _SMALL]
-    done = iter(torch._foreach_norm(small) if small else ())
-    norms = torch.stack(
-        [
-            next(done)
-            if x.numel() <= _SMALL
-            else x.ravel().dot(x.ravel()).sqrt_()
-            for x in tensors
-        ]
-    )
-    if math.isinf(norms.sum().item()):
-        return norms_in_float64(tensors, dtype, cond)
-    return norms
-
-
-@register_fast_path("_elementwise", backend="torch")
-def elementwise(job: Any) -> Result:
-    """Runs the rule once, on the chunk's tensors laid end to end."""
-    sizes = [weight.numel() for weight in job.weights]
-
-    def flat(tensors: list[Tensor]) -> Tensor:
-        vectors = [x.reshape(-1) for x in tensors]
-        return torch.cat(vectors) if len(vectors) > 1 else vectors[0]
-
-    def parts(vector: Tensor) -> list[Tensor]:
+    def batched(
+        self, pass_: Pass, parameters: Sequence[Parameter]
+    ) -> list[Kernel]:
+        joined: list[Parameter] = []
+        others: list[Parameter] = []
+        for p in parameters:
+            joins = self._is_small(p) and Joined.serves(pass_.of(p))
+            (joined if joins else others).append(p)
         return [
-            x.view(w.shape) for x, w in zip(vector.split(sizes), job.weights)
+            *(Joined(pass_, x) for x in chunked(joined, self.chunk_size)),
+            *(self.kernel(pass_, part) for part in self.parts(others)),
         ]
 
-    state = {key: flat(tensors) for key, tensors in job.state.items()}
-    step, state = job.rule.update(flat(job.gradients), state, job.hyper, None)
-    weights = flat(job.weights)
-    if not is_exactly(job.hyper.decay, 0.0):
-        step = step + job.hyper.decay * weights
-    return parts(weights - step), {key: parts(x) for key, x in state.items()}
+    def bind_orthogonal(
+        self, update: Update, parameters: Sequence[Parameter]
+    ) -> list[Kernel]:
+        kernels = [
+            OrthogonalKernel(self, update, chunk)
+            for chunk in self.orthogonal_chunks(parameters)
+        ]
+        if self.registered != type(self.registered)():
+            for kernel in kernels:
+                self._try_primitives(kernel)
+        return list(kernels)
 
+    def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
+        if len(part) > 1:
+            return Stacked(pass_, part)
+        if self._pays_to_compile(part[0]):
+            if program := self._program(pass_.of(part[0])):
+                return inductor.Compiled(pass_, part, program)
+        return Single(pass_, part)
 
-@register_fast_path("_adam", backend="torch")
-def adam(job: Any) -> Result:
-    """`adam_in_place`, on contiguous copies where it needs them."""
-    job = dataclasses.replace(
-        job,
-        weights=_contiguous(job.weights),
-        gradients=_contiguous(job.gradients),
-        state={key: _contiguous(x) for key, x in job.state.items()},
-    )
-    return (job.weights, job.state) if adam_in_place(job) else elementwise(job)
+    def parts(self, parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+        parts = []
+        for alike in by_view(parameters):
+            stacks = self._is_small(alike[0]) and alike[0].constraint is None
+            for chunk in chunked(alike, self.chunk_size if stacks else 0):
+                is_enough = stacks and len(chunk) >= _MIN_STACK
+                parts += [chunk] if is_enough else [[p] for p in chunk]
+        return parts
 
+    def norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
+        if self.device not in ("cpu", "gpu"):  # It may have no float64.
+            return super().norms(store, tensors)
+        dtype = getattr(torch, self.plan.dtype)
+        norms = (
+            fused.norms_on_cpu if tensors[0].is_cpu else fused.norms_in_float64
+        )
+        if store.is_sharded:
+            return torch.cat([norms([store.whole(x)], dtype) for x in tensors])
+        return norms(tensors, dtype)
 
-@register_fast_path("_adam_in_place", backend="torch")
-def adam_in_place(job: Any) -> bool:
-    """torch's fused AdamW, with our bias corrections folded into its inputs."""
-    hyper, weights, state = job.hyper, job.weights, job.state
-    device = weights[0].device
-    numbers = (hyper.beta_1, hyper.beta_2, hyper.epsilon)
-    # The kernel pairs entries by address, so all must be laid out alike.
-    tensors = itertools.chain(weights, job.gradients, *state.values())
-    if not (
-        device.type in ("cpu", "cuda")
-        and all(isinstance(x, float) and x > 0 for x in numbers)
-        and all(map(torch.Tensor.is_contiguous, tensors))
-        and {g.dtype for g in job.gradients} == {weights[0].dtype}
-    ):
-        return False
-    # The kernel corrects by beta ** step. Choose the step that makes this our
-    # running product, or that turns the correction off, and mend the rate.
-    rate = hyper.correction * hyper.learning_rate
-    if job.rule.corrects_epsilon:
-        step = (
-            hyper.beta_2_power.double().log() / math.log(hyper.beta_2)
-        ).float()
-        first, second = (1 - beta ** step.double() for beta in numbers[:2])
-        rate = rate * first / second.sqrt()
-    else:
-        step = torch.full((), math.inf, device=device)
+    def normalize(self, stack: Tensor) -> Tensor:
+        return products.normalize(stack)
 
-    if weights[0].is_cpu and job.gate is None and (rate := float(rate)):
-        decay = float(hyper.decay) / rate
-    else:
-        decay, rate = 0.0, torch.as_tensor(rate, dtype=torch.float32)
-        _decay(weights, hyper.decay, job.gate)
-    torch._fused_adamw_(
-        weights,
-        job.gradients,
-        state["momentum"],
-        state["velocity"],
-        state.get("max_velocity", []),
-        [step] * len(weights),
-        lr=rate,
-        beta1=hyper.beta_1,
-        beta2=hyper.beta_2,
-        weight_decay=decay,
-        eps=hyper.epsilon,
-        amsgrad="max_velocity" in state,
-        maximize=False,
-        grad_scale=None,
-        found_inf=None if job.gate is None else (~job.gate).float(),
-    )
-    return True
+    def orthogonalize(
+        self, stack: Tensor, coefficients: Coefficients, dtype: str
+    ) -> Tensor:
+        def here(own: Tensor) -> Tensor:
+            return self.orthogonalize_here(own, coefficients, dtype)
 
+        if not isinstance(self.replicas, Ranks):
+            return here(stack)
+        is_own = self.registered.orthogonalize is None
+        sent = getattr(torch, dtype) if is_own else stack.dtype
+        return self.replicas.share(here, stack, sent)
 
-@register_fast_path("_muon", backend="torch")
-def muon(job: Any) -> Result | None:
-    """Muon on one stack. Layouts that need more than a view use the rule."""
-    rule, hyper, layout, gate = job.rule, job.hyper, job.layouts[0], job.gate
-    if rule.normuon or not layout.in_order or layout.splits:
-        return None
-    _, fan_in, fan_out = layout.blocks[0]
-    momenta, gradients = job.state["momentum"], job.gradients
-    beta, rate = (
-        hyper.momentum,
-        hyper.learning_rate * rule.scale(fan_in, fan_out),
-    )
-    if gate is not None:
-        one = gradients[0].new_ones(())
-        gradients = torch.stack(gradients).masked_fill_(~gate, 0).unbind()
-        beta, rate = (
-            torch.where(gate, one * beta, 1),
-            torch.where(gate, one * rate, 0),
+    def iterate(
+        self, stack: Tensor, coefficients: Coefficients, dtype: str
+    ) -> Tensor:
+        return newton_schulz.fast(self.products, stack, coefficients, dtype)
+
+    def describe(self, labels: Sequence[str]) -> str:
+        ways = dict.fromkeys(x for label in labels for x in label.split("; "))
+        return f"torch on {self.device} ({'; '.join(ways)})"
+
+    @functools.cached_property
+    def products(self) -> newton_schulz.Products:
+        return products.TorchProducts(self.registered.symmetric_product)
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        return sum(p.size for p in self.plan.parameters) >= LARGE_MODEL
+
+    def size_of_alike(self, parameter: Parameter) -> int:
+        """How many values the weights of its shape and kind have together."""
+        return self._sizes[kind_of(parameter), parameter.view]
+
+    def _fused_adam(self, update: Pass, bucket: Bucket) -> list[Kernel]:
+        parameters, alone = (
+            bucket.parameters,
+            Update(update.parameter, update.config),
+        )
+        eager = [Single(alone, [p]) for p in parameters]
+        adam = fused.FusedAdam(
+            alone, chunked(parameters, self.chunk_size), eager
+        )
+        if isinstance(update, Update) and update.averages:
+            average = Average(update.parameter, update.config)
+            return [adam, *self.batched(average, parameters)]
+        return [adam]
+
+    def _try_primitives(self, kernel: OrthogonalKernel) -> None:
+        """A user's function must fail now, before anything is written."""
+        weight = kernel.parameters[0]
+        for stack in kernel.stacks:
+            zeros = torch.zeros(
+                (1, *stack.shape[1:]),
+                dtype=getattr(torch, weight.working),
+                device=weight.weight.value.device,
+            )
+            self.orthogonalize_here(zeros, kernel.coefficients, kernel.dtype)
+
+    def _is_small(self, parameter: Parameter) -> bool:
+        limit = LARGE_WEIGHT if self.device == "cpu" else self.chunk_size // 2
+        return parameter.size < limit
+
+    def _pays_to_compile(self, parameter: Parameter) -> bool:
+        return (
+            self.device == "cpu"
+            and self.is_large
+            and parameter.size >= LARGE_WEIGHT
+            and self.size_of_alike(parameter) >= LARGE_SHAPE
+            and parameter.constraint is None
         )
 
-    # The direction is a mix of the gradient and the old momentum, and its
-    # size does not matter. So nothing is written before the foreign call.
-    share = beta / (1 + beta)
-    if rule.nesterov:
-        share = beta * beta / (1 + beta + beta * beta)
-    stack = gradients[0].new_empty((len(gradients), *layout.shape))
-    directions = stack.unbind()
-    for g, m, direction in zip(gradients, momenta, directions):
-        torch.lerp(g, m, share, out=direction)
-    matrices = stack.view(-1, fan_in, fan_out)
-    _normalize(matrices)
-    wide = matrices.mT if fan_in > fan_out else matrices
-    wide.copy_(
-        job.orthogonalize(wide, rule.coefficients, rule.dtype_for(stack))
-    )
+    def _program(self, pass_: Pass) -> inductor.Program | None:
+        parameter = pass_.parameter
+        key = (pass_.kind, parameter.view, Rates.of(parameter))
+        if key not in self._programs:
+            blocks = parameter.working
+            if isinstance(parameter.rule, OrthogonalRule):
+                blocks = self.dtype_for(parameter.rule, parameter.working)
+            self._programs[key] = self.attempt(
+                "torch's compiler",
+                lambda: inductor.Program(pass_, getattr(torch, blocks)),
+            )
+        return self._programs[key]
 
-    for g, m in zip(gradients, momenta):
-        if isinstance(beta, float):
-            torch.add(g, m, alpha=beta, out=m)
-        else:
-            torch.addcmul(g, m, beta, out=m)
-    _decay(job.weights, hyper.decay, gate)
-    if isinstance(rate, float):
-        torch._foreach_add_(job.weights, directions, alpha=-rate)
-    else:
-        stack.mul_(rate)
-        torch._foreach_sub_(job.weights, directions)
-    return job.weights, job.state
+    @functools.cached_property
+    def _programs(self) -> dict[Hashable, inductor.Program | None]:
+        return {}
 
-
-def _normalize(stack: Tensor) -> None:
-    """`newton_schulz.normalize`, in place."""
-    flat, floor = stack.flatten(1), newton_schulz.NEGLIGIBLE
-    if stack.is_cpu:
-        norms = torch.linalg.vector_norm(flat, dim=1, keepdim=True)
-        low, high = torch.aminmax(norms)
-        if 1e-12 < low and high < 1e18:  # No square that matters was lost.
-            flat.mul_(norms.reciprocal_())
-            return
-    peak = torch.linalg.vector_norm(flat, math.inf, dim=1, keepdim=True)
-    flat.div_(peak.clamp_(floor, 1 / floor))
-    flat.div_(torch.linalg.vector_norm(flat, dim=1, keepdim=True).clamp_(min=1))
-
-
-def _decay(weights: list[Tensor], decay: Scalar, gate: Tensor | None) -> None:
-    if is_exactly(decay, 0.0):
-        return
-    factor = 1 - decay
-    if gate is not None:
-        factor = torch.where(gate, weights[0].new_ones(()) * factor, 1)
-    torch._foreach_mul_(weights, factor)
-
-
-def _contiguous(tensors: list[Tensor]) -> list[Tensor]:
-    return [x.contiguous() for x in tensors]
+    @functools.cached_property
+    def _sizes(self) -> collections.Counter[Hashable]:
+        sizes: collections.Counter[Hashable] = collections.Counter()
+        for parameter in self.plan.parameters:
+            sizes[kind_of(parameter), parameter.view] += parameter.size
+        return sizes

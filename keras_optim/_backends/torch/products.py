@@ -1,78 +1,95 @@
-"""When symmetric products on a GPU go to the Triton kernel."""
+"""torch's products: fused multiply-adds, and on a GPU a symmetric kernel."""
 
-import importlib
-import importlib.util
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from keras_optim._linalg.newton_schulz import Product
+from keras_optim._linalg import newton_schulz
+from keras_optim._linalg import norms
+from keras_optim._tensors import dtype_of
 from keras_optim._types import Tensor
 
-# Published timings of such kernels (flash-muon, on A100 and H800) gain on both
-# cards from this size on. At 1024 they lose on the H800.
-MIN_SIZE = 2048
+
+class TorchProducts(newton_schulz.Products):
+    def general(
+        self,
+        x: Tensor,
+        y: Tensor | None,
+        z: Tensor | None = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+    ) -> Tensor:
+        if y is None:
+            return torch.bmm(x, x.mT)
+        if is_tall(
+            y
+        ):  # Stay in its order in memory, so that nothing is copied.
+            z = None if z is None else z.mT
+            return _product(y.mT, x.mT, z, alpha, beta).mT
+        return _product(x, y, z, alpha, beta)
+
+    def shifted(self, x: Tensor, shift: float) -> Tensor:
+        x.diagonal(0, 1, 2).add_(shift)
+        return x
 
 
-class SymmetricProducts:
-    """A `Product` that uses the kernel once it has proved itself on a device.
+class GpuProducts(TorchProducts):
+    """Computes one triangle of each large symmetric product.
 
     Args:
-        plain: The product that it is checked against, and falls back to.
+        symmetric: A user's product, which then serves in all cases.
+        kernel_for: Returns the kernel for a type, or None if it cannot run.
     """
 
-    def __init__(self, plain: Product) -> None:
-        self.plain = plain
-        self.is_usable = importlib.util.find_spec("triton") is not None
-        self.proven: set[Any] = set()
+    on_tensor_cores = True
 
-    def __call__(
+    def __init__(
+        self,
+        symmetric: newton_schulz.SymmetricProduct | None,
+        kernel_for: Callable[[torch.dtype], Any],
+    ) -> None:
+        super().__init__(symmetric)
+        self.kernel_for = kernel_for
+
+    def symmetric(
         self,
         x: Tensor,
         y: Tensor | None = None,
         z: Tensor | None = None,
-        *,
         alpha: float = 1.0,
         beta: float = 1.0,
-        symmetric: bool = True,
+        shift: float = 0.0,
     ) -> Tensor:
-        def plain() -> Tensor:
-            return self.plain(
-                x, y, z, alpha=alpha, beta=beta, symmetric=symmetric
-            )
+        _, n, m = x.shape
+        if (
+            self.registered is None
+            and newton_schulz.gains_from_symmetry(n, dtype_of(x))
+            and n % 8 == m % 8 == 0
+            and (kernel := self.kernel_for(x.dtype))
+        ):
+            return kernel(x, y, z, alpha, beta, shift)
+        return super().symmetric(x, y, z, alpha, beta, shift)
 
-        if not (symmetric and self.is_usable and self.gains(x)):
-            return plain()
-        try:
-            kernel = importlib.import_module(f"{__package__}.symmetric_kernel")
-            case = (x.device, x.dtype, z is None)
-            if case not in self.proven:
-                self._prove(kernel.symmetric_product, x, z is not None)
-                self.proven.add(case)
-            return kernel.symmetric_product(x, y, z, alpha, beta)
-        except Exception as error:  # Triton fails to build in many ways.
-            self.is_usable = False
-            warnings.warn(
-                "The Triton kernel for symmetric products cannot be used, so "
-                f"Muon falls back to torch's own products. Cause: {error!r}",
-                stacklevel=2,
-            )
-            return plain()
 
-    def gains(self, x: Tensor) -> bool:
-        is_half = x.dtype in (torch.float16, torch.bfloat16)
-        return is_half and x.shape[1] >= MIN_SIZE
+def is_tall(stack: Tensor) -> bool:
+    """Whether `stack` is the transpose of what lies in memory."""
+    return stack.mT.is_contiguous() and not stack.is_contiguous()
 
-    def _prove(self, kernel: Any, like: Tensor, adds: bool) -> None:
-        """Compares on data of its own: a real stack may be all zeros."""
-        generator = torch.Generator().manual_seed(0)
-        x = (torch.randn(2, 300, 300, generator=generator) / 24).to(like)
-        if adds:
-            x = x + x.mT
-        y = z = x if adds else None
-        expected = self.plain(x, y, z, alpha=0.5, beta=-2.0).float()
-        actual = kernel(x, y, z, 0.5, -2.0).float()
-        error = float((actual - expected).abs().max() / expected.abs().max())
-        if not error <= 2 * torch.finfo(x.dtype).eps:
-            raise ArithmeticError(f"it is off by {error:.1e} of the result")
+
+def normalize(stack: Tensor) -> Tensor:
+    """`norms.normalize` in two passes, unless a square is out of range."""
+    if stack.is_cpu:
+        each = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
+        low, high = torch.aminmax(each)
+        if 1e-12 < low and high < 1e18:
+            return stack * each.reciprocal_()
+    return norms.normalize(stack)
+
+
+def _product(
+    x: Tensor, y: Tensor, z: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    if z is None:
+        return torch.bmm(x, y)
+    return torch.baddbmm(z, x, y, alpha=alpha, beta=beta)

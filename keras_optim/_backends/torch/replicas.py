@@ -1,15 +1,13 @@
 """torch under `torch.distributed`: replicas and sharded tensors."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import torch
 from torch import distributed
 
-from keras_optim._backends.registry import register_fast_path
-from keras_optim._types import Coefficients
-from keras_optim._types import Orthogonalize
 from keras_optim._types import Tensor
 
 
@@ -26,6 +24,29 @@ class Ranks:
         votes = flag.to(torch.int32)
         distributed.all_reduce(votes, group=self.group)
         return votes > 0
+
+    def share(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, dtype: Any
+    ) -> Tensor:
+        """Gives each rank an equal share of the stack, and gathers results."""
+        if stack.mT.is_contiguous() and not stack.is_contiguous():
+            # A tall stack keeps its order in memory.
+            return self.share(lambda x: function(x.mT).mT, stack.mT, dtype).mT
+        count = math.ceil(len(stack) / len(self))
+        start = distributed.get_rank(self.group) * count
+        own = stack[start : start + count]
+        if len(stack) < len(self):  # A gather would move mostly padding.
+            total = stack.new_zeros(stack.shape, dtype=dtype)
+            if len(own):
+                total[start : start + 1] = function(own)
+            distributed.all_reduce(total, group=self.group)
+            return total
+        padded = stack.new_zeros((count, *stack.shape[1:]), dtype=dtype)
+        if len(own):
+            padded[: len(own)] = function(own)
+        results = [torch.empty_like(padded) for _ in range(len(self))]
+        distributed.all_gather(results, padded, group=self.group)
+        return torch.cat(results)[: len(stack)]
 
 
 def is_running() -> bool:
@@ -83,28 +104,3 @@ def shards(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         src_data_rank=None,
     )
     return target.to_local(), new.to_local()
-
-
-@register_fast_path("_share", backend="torch")
-def share(function: Orthogonalize, ranks: Ranks) -> Orthogonalize:
-    """Gives each rank an equal share of the stack, and gathers the results."""
-
-    def shared(stack: Tensor, coefficients: Coefficients, dtype: str) -> Tensor:
-        count = math.ceil(len(stack) / len(ranks))
-        start = distributed.get_rank(ranks.group) * count
-        own = stack[start : start + count]
-        kind = getattr(torch, dtype)
-        if len(stack) < len(ranks):  # A gather would move mostly padding.
-            total = stack.new_zeros(stack.shape, dtype=kind)
-            if len(own):
-                total[start : start + 1] = function(own, coefficients, dtype)
-            distributed.all_reduce(total, group=ranks.group)
-            return total
-        padded = stack.new_zeros((count, *stack.shape[1:]), dtype=kind)
-        if len(own):
-            padded[: len(own)] = function(own, coefficients, dtype)
-        results = [torch.empty_like(padded) for _ in range(len(ranks))]
-        distributed.all_gather(results, padded, group=ranks.group)
-        return torch.cat(results)[: len(stack)]
-
-    return shared

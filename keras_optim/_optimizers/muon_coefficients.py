@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optim import _checks as checks
-from keras_optim._types import Coefficients
+from keras_optim.rules import Coefficients
+from keras_optim.rules import checks
 
 # Amsel et al., "The Polar Express", arXiv:2505.16932. The last row repeats.
 _POLAR_EXPRESS = (

@@ -1,0 +1,107 @@
+"""What TensorFlow needs on machines with more than one kind of device."""
+
+import keras
+import numpy as np
+import pytest
+
+from integration_tests import processes
+from keras_optim import AdamW
+from keras_optim import Muon
+from tests.cases import CASES
+from tests.cases import EXPORTED
+from tests.cases import make
+from tests.helpers import Run
+from tests.helpers import assert_close
+from tests.helpers import gradient_series
+from tests.helpers import normal
+from tests.helpers import path_of
+from tests.references.step import train
+
+pytestmark = pytest.mark.backend("tensorflow")
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_no_variable_is_int32(name):
+    """It would stay on the host, out of the reach of XLA on a GPU."""
+    options = {"use_ema": True, "gradient_accumulation_steps": 2}
+    optimizer = Run(make(name, **options), [np.eye(3)]).optimizer
+    assert "int32" not in {variable.dtype for variable in optimizer.variables}
+
+
+def test_a_checkpoint_brings_the_counters_back_even_before_build(tmp_path):
+    import tensorflow as tf
+
+    first = Run(AdamW(use_ema=True), [np.ones(3)])
+    first.step([np.ones(3)]).step([np.ones(3)], skip=True)
+    path = tf.train.Checkpoint(optimizer=first.optimizer).save(tmp_path / "run")
+    optimizer = AdamW(use_ema=True)
+    tf.train.Checkpoint(optimizer=optimizer).restore(path)
+    second = Run(optimizer, first.weights)
+    assert second.snapshot() == first.snapshot() and second.skipped == 1
+
+
+@pytest.mark.parametrize("reason", ["determinism", "Apple's GPU"])
+def test_no_xla_where_keras_avoids_it(reason, monkeypatch):
+    import tensorflow as tf
+
+    from keras_optim._backends.tensorflow import kernels
+
+    if reason == "determinism":
+        monkeypatch.setattr(
+            kernels.config, "is_op_determinism_enabled", lambda: True
+        )
+    else:
+        monkeypatch.setattr(kernels.sys, "platform", "darwin")
+        monkeypatch.setattr(
+            tf.config, "list_physical_devices", lambda _: ["GPU"]
+        )
+    monkeypatch.delattr(kernels, "_with_xla")
+    case = CASES["Muon"]
+    weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 2)
+    run = Run(Muon(0.1, weight_decay=0.1), weights).steps(series)
+    assert path_of(run.optimizer).startswith("TensorFlow's own operations")
+    assert_close(
+        run.updates, train(case.reference, weights, series, 0.1, 0.1), 0.08
+    )
+
+
+def test_tpu_strategy_is_refused(monkeypatch):
+    import tensorflow as tf
+
+    optimizer, weight = AdamW(), keras.Variable([1.0])
+    strategy = object.__new__(tf.distribute.TPUStrategy)
+    monkeypatch.setattr(tf.distribute, "get_strategy", lambda: strategy)
+    with pytest.raises(ValueError, match="does not support `TPUStrategy`"):
+        optimizer.build([weight])
+
+
+def test_a_table_on_another_device():
+    processes.run("-m", __name__)
+
+
+def train_with_a_table_apart():
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    two = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(cpu, two)
+    updates = []
+    for package_s in (keras.optimizers.AdamW, AdamW):
+        keras.utils.set_random_seed(0)
+        table = keras.layers.Embedding(8, 4)
+        with tf.device("CPU:1"):
+            table.build()
+        model = keras.Sequential(
+            [keras.Input(()), table, keras.layers.Dense(1)]
+        )
+        model.compile(package_s(0.1), "mse", jit_compile=False)
+        start = model.get_weights()
+        model.fit(np.arange(8), np.ones(8), epochs=3, shuffle=False, verbose=0)
+        updates.append(list(map(np.subtract, model.get_weights(), start)))
+    assert_close(*updates)
+    moments = [v for v in model.optimizer.variables if v.shape == (8, 4)]
+    assert [v.value.device[-5:] for v in moments] == ["CPU:1"] * 2
+
+
+if __name__ == "__main__":
+    train_with_a_table_apart()

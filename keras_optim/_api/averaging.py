@@ -1,0 +1,85 @@
+"""The weights to evaluate with, outside a step."""
+
+import contextlib
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+
+from keras import ops
+
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.store import Store
+from keras_optim._state import formats
+from keras_optim._state.config import StepConfig
+from keras_optim._state.keys import AVERAGE
+from keras_optim._state.keys import WEIGHT
+from keras_optim._state.parameter import Parameter
+from keras_optim._step import average
+from keras_optim._step.update import Update
+from keras_optim._tensors import cast
+from keras_optim._types import Scalar
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+
+def has_own_point(rule: type[Rule]) -> bool:
+    """Whether the rule names other weights to evaluate with."""
+    return rule.evaluation_weight is not Rule.evaluation_weight
+
+
+@contextlib.contextmanager
+def swapped_in(
+    store: Store,
+    parameters: Sequence[Parameter],
+    config: StepConfig,
+    values: Mapping[str, Scalar],
+) -> Iterator[None]:
+    """Holds those weights in the model, and then puts the others back."""
+    originals = [ops.copy(store.read(p.weight)) for p in parameters]
+    try:
+        for parameter in parameters:
+            if not parameter.is_overwritten:
+                point = _evaluation_point(store, parameter, config, values)
+                store.write(parameter.weight, cast(point, parameter.dtype))
+        yield
+    finally:
+        for parameter, original in zip(parameters, originals):
+            store.write(parameter.weight, original)
+
+
+def overwrite(store: Store, parameter: Parameter) -> None:
+    """Makes the weight its average."""
+    if not parameter.is_overwritten:
+        weight = average.current(_stored(store, parameter))
+        parameter.write(store, formats.encode_weight(weight, parameter.dtype))
+
+
+def refresh(store: Store, parameter: Parameter) -> None:
+    """Copies the weight, if it is frozen or has no average yet."""
+    value_of = formats.decode_weight if parameter.is_frozen else average.current
+    value = value_of(_stored(store, parameter))
+    store.write(parameter.state[AVERAGE], ops.copy(value))
+
+
+def _evaluation_point(
+    store: Store,
+    parameter: Parameter,
+    config: StepConfig,
+    values: Mapping[str, Scalar],
+) -> Tensor:
+    stored = _stored(store, parameter)
+    if config.use_ema:
+        return average.current(stored)
+    clock = {k: store.read(v) for k, v in parameter.recipe.clock.items()}
+    clock |= {name: stored[key] for name, key in parameter.clock.items()}
+    hyper = parameter.recipe.hypers(values) | clock
+    return parameter.rule.evaluation_weight(
+        formats.decode_weight(stored),
+        Update(parameter, config).decoded(stored),
+        Hypers({k: cast(x, parameter.working) for k, x in hyper.items()}),
+    )
+
+
+def _stored(store: Store, parameter: Parameter) -> State:
+    return parameter.read(store, (WEIGHT, *parameter.state))

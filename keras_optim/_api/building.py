@@ -1,0 +1,107 @@
+"""From arguments and weights to a plan. All is checked before any state is."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import keras
+from keras import ops
+
+from keras_optim import _keras_internals as internals
+from keras_optim._backends import BACKEND
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._routing.selection import Candidates
+from keras_optim._state.bucket import grouped
+from keras_optim._state.config import StepConfig
+from keras_optim._state.keys import WEIGHT
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
+from keras_optim._step import scalars
+from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import Before
+from keras_optim._step.update import Update
+from keras_optim._tensors import dtype_of
+from keras_optim._tensors import shape_of
+from keras_optim._types import State
+from keras_optim._types import Variable
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def scalar_dtype(weights: Sequence[Variable]) -> str:
+    is_wide = any(dtype_of(weight) == "float64" for weight in weights)
+    return "float64" if is_wide else "float32"
+
+
+def precision(dtype: str) -> contextlib.AbstractContextManager[None]:
+    if dtype == "float64":
+        return internals.keeping_float64()
+    return contextlib.nullcontext()
+
+
+def check_weights(candidates: Candidates) -> None:
+    for weight, path in zip(candidates.weights, candidates.paths):
+        if dtype_of(weight) not in _FLOATS:
+            raise ValueError(
+                f"Variable '{path}' must be float16, bfloat16, float32 or "
+                f"float64 to be trained. Received: dtype={dtype_of(weight)}"
+            )
+
+
+def check_plan(plan: Plan) -> None:
+    """Runs the user's code on zeros, so that it cannot fail within a step."""
+    for parameter in plan.parameters:
+        if parameter.constraint is not None:
+            _check_constraint(parameter)
+    alike = grouped(plan.parameters, lambda p: (p.recipe.name, p.view, p.dtype))
+    for parameter, *_ in alike:
+        _check_declarations(parameter, plan.config)
+        if not type(parameter.rule).__module__.startswith("keras_optim."):
+            BACKEND.try_out(functools.partial(_update, parameter, plan.config))
+
+
+def _check_constraint(parameter: Parameter) -> None:
+    result = parameter.constraint(ops.cast(parameter.weight, parameter.working))
+    if shape_of(result) != parameter.shape:
+        raise ValueError(
+            f"The constraint of '{parameter.route.path}' must keep its shape, "
+            f"{parameter.shape}. Received: {shape_of(result)}"
+        )
+
+
+def _check_declarations(parameter: Parameter, config: StepConfig) -> None:
+    rule, name = parameter.rule, type(parameter.rule).__name__
+    slots = [format_.slot for format_ in parameter.formats.values()]
+    shapes = [slot.shape for slot in slots if slot.shape is not None]
+    problem = None
+    if rule.lazy and rule.scope not in ("entry", "row"):
+        problem = "is lazy, so its `scope` must be 'entry' or 'row'"
+    elif rule.lazy and parameter.starts_from_weight:
+        problem = "is lazy, so no slot can start from the weight"
+    elif rule.scope == "entry" and set(shapes) - {parameter.shape}:
+        problem = "has the scope 'entry', so slots must have the weight's shape"
+    elif rule.scope == "row" and {s[:1] for s in shapes} - {
+        parameter.shape[:1]
+    }:
+        problem = "has the scope 'row', so slots must have the weight's rows"
+    elif rule.owns_decay and config.weight_decay_mode == "cautious":
+        problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
+    if problem:
+        raise ValueError(f"{name} {problem}.")
+
+
+def _update(parameter: Parameter, config: StepConfig) -> State:
+    stored = {
+        key: ops.zeros(shape, keras.backend.standardize_dtype(dtype))
+        for key, shape, dtype, _ in parameter.needed_state(config)
+    }
+    stored[WEIGHT] = ops.zeros(parameter.shape, parameter.dtype)
+    gradient, example = (
+        Gradient(stored[WEIGHT]),
+        scalars.example(parameter, config),
+    )
+    if not isinstance(parameter.rule, OrthogonalRule):
+        return Update(parameter, config)(stored, gradient, example)
+    stored |= Before(parameter, config)(stored, gradient, example)
+    return After(parameter, config)(stored, Gradient(), example)

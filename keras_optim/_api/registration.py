@@ -1,0 +1,66 @@
+"""Ties an optimizer's class to its rule, and both to a name."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+from typing import get_args
+
+import keras
+
+from keras_optim import _checks as checks
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._api.recipes import OPTIMIZERS
+from keras_optim._contracts.rule import RULES
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Scope
+from keras_optim._routing.route import OVERWRITE
+
+_PACKAGE = "keras_optim"
+_Class = TypeVar("_Class", bound=type[Optimizer])
+
+
+def register(name: str, rule: type[Rule]) -> Callable[[_Class], _Class]:
+    """Gives the decorated optimizer its rule, and registers it with Keras.
+
+    A name of your own may be registered again, as a notebook does.
+
+    Args:
+        name: In snake case. `Group(rule=...)` takes it, and files hold it.
+        rule: A subclass of `Rule`.
+
+    Example:
+
+    >>> class SignRule(rules.Rule):
+    ...     def update(self, weight, gradient, state, hyper, view):
+    ...         return hyper.learning_rate * keras.ops.sign(gradient), {}
+    >>> @rules.register("sign", SignRule)
+    ... class Sign(rules.Optimizer):
+    ...     pass
+    >>> optimizer = Sign(learning_rate=0.01)
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
+        raise checks.invalid("name", "a name in snake case", name)
+    if not (isinstance(rule, type) and issubclass(rule, Rule)):
+        raise checks.invalid("rule", "a subclass of `rules.Rule`", rule)
+    checks.one_of(*get_args(Scope))("scope", rule.scope)
+    taken = OPTIMIZERS.get(name)
+    if name == OVERWRITE or (taken and taken.__module__ == _PACKAGE):
+        raise checks.invalid("name", f"none that {_PACKAGE} uses itself", name)
+
+    def decorate(cls: _Class) -> _Class:
+        if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+            raise TypeError(
+                "`rules.register` decorates a subclass of `rules.Optimizer`. "
+                f"Received: {cls!r}"
+            )
+        if "family" not in vars(rule):
+            rule.family = name
+        cls._rule_name = name
+        OPTIMIZERS[name], RULES[name] = cls, rule
+        if not cls.__module__.startswith(f"{_PACKAGE}."):
+            return keras.saving.register_keras_serializable()(cls)
+        # Saved files name the module, so it must be the public one.
+        cls.__module__ = _PACKAGE
+        return keras.saving.register_keras_serializable(_PACKAGE)(cls)
+
+    return decorate

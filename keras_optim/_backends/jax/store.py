@@ -1,0 +1,77 @@
+"""On JAX, a store is a dictionary of tracers."""
+
+from collections.abc import Callable
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+
+from keras_optim._backends.xla.pacing import PacedStore
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+
+class JaxStore(PacedStore):
+    """Values by variable. Nothing reaches a variable until the step is done.
+
+    Args:
+        variables: All that the step may read or write.
+        values: Theirs.
+        selects: Whether to do usual work in any case, and select its results.
+            On a GPU a branch waits for the host, and a selection is free.
+    """
+
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        values: Sequence[Tensor],
+        selects: bool,
+    ) -> None:
+        super().__init__()
+        self.values = {id(v): x for v, x in zip(variables, values)}
+        self.selects = selects
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.values[id(variable)]
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        self.values[id(variable)] = jnp.asarray(
+            value, self.read(variable).dtype
+        )
+
+    def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
+        return self.read(variable).at[rows].get(mode="clip")
+
+    def write_rows(
+        self, variable: Variable, rows: Tensor, values: Tensor
+    ) -> None:
+        self.write(variable, self.read(variable).at[rows].set(values))
+
+    def is_known(self, flag: Tensor) -> bool:
+        return not isinstance(flag, jax.core.Tracer)
+
+    def when_unknown(
+        self,
+        flag: Tensor,
+        body: Callable[[], None],
+        variables: Sequence[Variable],
+        is_usual: bool,
+    ) -> None:
+        before = self.values
+
+        def run() -> list[Tensor]:
+            self.values = dict(before)
+            with self.new_branch():
+                body()
+            return self.read_all(variables)
+
+        old = self.read_all(variables)
+        if is_usual and self.selects:
+            new = [
+                x if x is y else jnp.where(flag, x, y)
+                for x, y in zip(run(), old)
+            ]
+        else:
+            new = lax.cond(flag, run, lambda: old)
+        self.values = before | {id(v): x for v, x in zip(variables, new)}

@@ -1,0 +1,134 @@
+"""Under `tf.distribute`, each replica orthogonalises its share of a stack."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_optim._backends.tensorflow.store import TensorFlowStore
+from keras_optim._backends.xla.pacing import Paced
+from keras_optim._contracts.kernel import Kernel
+from keras_optim._state.bucket import Rates
+from keras_optim._step.kernels import OrthogonalKernel
+from keras_optim._step.scalars import Decision
+from keras_optim._step.step import Inputs
+from keras_optim._step.step import Step
+from keras_optim._types import Shape
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+
+def shares_work(step: Step) -> bool:
+    """Whether replicas can split the orthogonalisation of `step`."""
+    count = tf.distribute.get_strategy().num_replicas_in_sync
+    is_known = len(step.kernels.replicas or ()) == count > 1
+    return is_known and bool(_orthogonal_kernels(step))
+
+
+class SharedStep:
+    """A step in two parts, with the exchange of the shares between them.
+
+    A collective can be neither compiled nor put under `tf.cond`.
+    """
+
+    def __init__(
+        self, step: Step, store: TensorFlowStore, compile_: Callable[..., Any]
+    ) -> None:
+        self.step, self.store = step, store
+        self.replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        self.kernels = _orthogonal_kernels(step)
+        self.shapes = [s.shape for _, k in self.kernels for s in k.stacks]
+        self.first_part = compile_(self._up_to_the_shares)
+        self.second_part = compile_(self._from_the_stacks)
+
+    def __call__(self, inputs: Inputs) -> None:
+        context = tf.distribute.get_replica_context()
+        replica = tf.convert_to_tensor(context.replica_id_in_sync_group)
+        decision, shares = self.first_part(inputs, replica)
+        stacks = [
+            context.all_reduce("SUM", share)
+            if shape[0] < self.replicas
+            else context.all_gather(share, axis=0)
+            for share, shape in zip(shares, self.shapes)
+        ]
+        self.second_part(decision, stacks)
+
+    def _up_to_the_shares(
+        self, inputs: Inputs, replica: Tensor
+    ) -> tuple[Decision, list[Tensor]]:
+        step, store = self.step, self.store
+        gradients, decision = step.begin(store, inputs)
+        shares: list[Tensor] = []
+
+        def stand_in(kernel: Kernel) -> Any:
+            if (orthogonal := _orthogonal(kernel)) is None:
+                return kernel
+
+            def first_half(*arguments: Any) -> State:
+                for stack in orthogonal.before(*arguments):
+                    shares.append(self._share(orthogonal, stack, replica))
+                return {}
+
+            return first_half
+
+        def work() -> list[Tensor]:
+            with store.new_branch():
+                step.update(store, gradients, decision, stand_in)
+            return shares
+
+        def rest() -> list[Tensor]:
+            shapes = map(self._share_shape, self.shapes)
+            return [tf.zeros(shape, step.plan.dtype) for shape in shapes]
+
+        return decision, tf.cond(decision.flags.updates, work, rest)
+
+    def _share(
+        self, kernel: OrthogonalKernel, stack: Tensor, replica: Tensor
+    ) -> Tensor:
+        total = stack.shape[0]
+        count = math.ceil(total / self.replicas)
+        own = tf.minimum(replica * count + tf.range(count), total - 1)
+        share = self.step.kernels.orthogonalize_here(
+            tf.gather(stack, own), kernel.coefficients, kernel.dtype
+        )
+        share = tf.cast(share, self.step.plan.dtype)
+        if total >= self.replicas:
+            return share
+        # With fewer matrices than replicas a gather would move mostly padding.
+        # Each then fills its place in a stack, and all are summed.
+        return tf.where((tf.range(total) == replica)[:, None, None], share, 0)
+
+    def _share_shape(self, shape: Shape) -> Shape:
+        if shape[0] < self.replicas:
+            return shape
+        return math.ceil(shape[0] / self.replicas), *shape[1:]
+
+    def _from_the_stacks(
+        self, decision: Decision, stacks: list[Tensor]
+    ) -> None:
+        step, store = self.step, self.store
+
+        def finish() -> None:
+            # A gather between workers has no static shape.
+            pending = (
+                tf.reshape(stack[: shape[0]], shape)
+                for stack, shape in zip(stacks, self.shapes)
+            )
+            scalars_of = decision.scalars(step.config)
+            for rates, kernel in self.kernels:
+                done = [next(pending) for _ in kernel.stacks]
+                kernel.after(store, done, scalars_of(rates))
+
+        store.when(decision.flags.updates, finish, step.stepped)
+        step.end(store, decision)
+
+
+def _orthogonal_kernels(step: Step) -> list[tuple[Rates, OrthogonalKernel]]:
+    found = ((rates, _orthogonal(kernel)) for rates, kernel in step.updates)
+    return [(rates, kernel) for rates, kernel in found if kernel]
+
+
+def _orthogonal(kernel: Kernel) -> OrthogonalKernel | None:
+    inner = kernel.kernel if isinstance(kernel, Paced) else kernel
+    return inner if isinstance(inner, OrthogonalKernel) else None

@@ -1,0 +1,179 @@
+"""Hand kernels for a CPU: torch's own, where they do a whole pass in place.
+
+Parity tests tie each to the pass that it replaces.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Kernel
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.rule import RULES
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.store import Store
+from keras_optim._state.keys import ACCUMULATOR
+from keras_optim._state.keys import WEIGHT
+from keras_optim._state.parameter import Parameter
+from keras_optim._step.accumulate import Accumulate
+from keras_optim._step.passes import Pass
+from keras_optim._step.update import Update
+from keras_optim._tensors import is_exactly
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+_SMALL = 2**16
+
+
+class FusedAdam:
+    """torch's fused AdamW, with our bias corrections folded into its inputs.
+
+    Args:
+        update: The pass that it stands for.
+        chunks: The weights. Only scaled gradients are taken chunk by chunk.
+        eager: The pass itself, for tensors that the kernel cannot read.
+    """
+
+    label = "torch's fused Adam"
+
+    def __init__(
+        self,
+        update: Pass,
+        chunks: Sequence[Sequence[Parameter]],
+        eager: Sequence[Kernel],
+    ) -> None:
+        self.parameters = [p for chunk in chunks for p in chunk]
+        self.variables = {
+            key: [p.variable(key) for p in self.parameters]
+            for key in update.keys
+        }
+        edges = itertools.accumulate(map(len, chunks), initial=0)
+        self.chunks = [slice(*pair) for pair in itertools.pairwise(edges)]
+        self.eager = eager
+        # The kernel corrects by beta ** step, which this turns off.
+        self.step = torch.full((), math.inf, dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def serves(pass_: Pass) -> bool:
+        parameter, config = pass_.parameter, pass_.config
+        return (
+            isinstance(pass_, Update)
+            and type(parameter.rule) is RULES.get("adam")
+            and pass_.scope == "entry"
+            and parameter.dtype == parameter.working
+            and not (parameter.is_encoded or parameter.clock)
+            and config.weight_decay_mode == "decoupled"
+            and config.clip != "clipvalue"
+        )
+
+    def __call__(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        stored = {k: store.read_all(v) for k, v in self.variables.items()}
+        own = [gradients[p.index] for p in self.parameters]
+        sums = stored.pop(ACCUMULATOR, None)
+        values = sums or [gradient.values for gradient in own]
+        # The kernel pairs entries by address, so all must be laid out alike.
+        tensors = itertools.chain(values, *stored.values())
+        if (
+            store.is_sharded
+            or not all(map(torch.Tensor.is_contiguous, tensors))
+            or {x.dtype for x in values} != {stored[WEIGHT][0].dtype}
+        ):
+            for kernel in self.eager:
+                kernel(store, gradients, scalars)
+            return {}
+        scale, clip = scalars.scale, scalars.clip_factor
+        factors = [scale * (1.0 if clip is None else clip)] * len(own)
+        if own[0].clip_factor is not None:
+            factors = [scale * float(g.clip_factor) for g in own]
+        hyper = Hypers({k: float(x) for k, x in scalars.hyper.items()})
+        if all(is_exactly(factor, 1.0) for factor in set(factors)):
+            self._update(stored, values, hyper)
+        else:
+            for chunk in self.chunks:
+                scaled = torch._foreach_mul(values[chunk], factors[chunk])
+                part = {key: x[chunk] for key, x in stored.items()}
+                self._update(part, scaled, hyper)
+        if sums:
+            torch._foreach_zero_(sums)
+        return {}
+
+    def _update(
+        self,
+        stored: dict[str, list[Tensor]],
+        gradients: Sequence[Tensor],
+        hyper: Hypers,
+    ) -> None:
+        weights, rate = stored[WEIGHT], hyper.correction * hyper.learning_rate
+        torch._fused_adamw_(
+            weights,
+            gradients,
+            stored["momentum"],
+            stored["velocity"],
+            stored.get("max_velocity", []),
+            [self.step] * len(weights),
+            lr=rate,
+            beta1=hyper.beta_1,
+            beta2=hyper.beta_2,
+            weight_decay=hyper.decay / rate if rate else 0.0,
+            eps=hyper.epsilon_hat,
+            amsgrad="max_velocity" in stored,
+            maximize=False,
+        )
+
+
+class AddInPlace:
+    """Accumulation with no copy."""
+
+    label = "torch's foreach kernels"
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters = parameters
+
+    @staticmethod
+    def serves(pass_: Pass) -> bool:
+        return (
+            isinstance(pass_, Accumulate)
+            and pass_.scope == "entry"
+            and not pass_.parameter.is_overwritten
+        )
+
+    def __call__(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        for parameter in self.parameters:
+            variable = parameter.state[ACCUMULATOR]
+            values = store.whole(gradients[parameter.index].values)
+            total = store.read(variable).add_(values, alpha=scalars.scale)
+            if store.is_sharded:
+                store.write(variable, total)
+        return {}
+
+
+def norms_in_float64(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """No square overflows in float64, and the pass is bound by memory."""
+    norms = torch._foreach_norm(tensors, 2, dtype=torch.float64)
+    return torch.stack(norms).to(dtype)
+
+
+def norms_on_cpu(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
+    if any(x.dtype is not dtype for x in tensors):
+        return torch.cat([norms_on_cpu([x.to(dtype)], dtype) for x in tensors])
+    small = [x for x in tensors if x.numel() <= _SMALL]
+    done = iter(torch._foreach_norm(small) if small else ())
+    norms = torch.stack(
+        [
+            next(done)
+            if x.numel() <= _SMALL
+            else x.ravel().dot(x.ravel()).sqrt_()
+            for x in tensors
+        ]
+    )
+    if math.isinf(norms.sum().item()):
+        return norms_in_float64(tensors, dtype)
+    return norms

@@ -1,0 +1,1 @@
+"""Triton kernels that reach all weights of a shape through their addresses."""

@@ -1,0 +1,95 @@
+"""The default kernel of a large weight on a CPU: its pass, under Inductor."""
+
+from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from keras_optim._backends.torch import tracing
+from keras_optim._backends.torch.store import TorchStore
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.store import Store
+from keras_optim._state.parameter import Parameter
+from keras_optim._step.kernels import PassKernel
+from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.passes import Pass
+from keras_optim._types import State
+
+
+class Program:
+    """A pass for one shape that writes in place, compiled when it is created.
+
+    Args:
+        pass_: The pass.
+        block_dtype: The type of the blocks that an `After` is given.
+    """
+
+    def __init__(self, pass_: Pass, block_dtype: torch.dtype) -> None:
+        specs = tracing.specs_of(pass_)
+        if isinstance(pass_, After):
+            for i, block in enumerate(pass_.parameter.view.blocks):
+                specs[block_key(i)] = tracing.Spec(block, block_dtype)
+
+        def in_place(stored: State, gradient: Gradient, s: Scalars) -> State:
+            # A result may be one of the inputs. Inductor drops the copies.
+            new = {k: x.clone() for k, x in pass_(stored, gradient, s).items()}
+            for key in pass_.keys:
+                if key in new:
+                    stored[key].copy_(new.pop(key))
+            return {key: x.contiguous() for key, x in new.items()}
+
+        self.traced = tracing.trace(in_place, pass_, specs, torch.device("cpu"))
+        self.function = compiled(self.traced)
+
+
+class Compiled(PassKernel):
+    """Runs a `Program` on one weight, or else the pass itself."""
+
+    label = "compiled by Inductor"
+
+    def __init__(
+        self, pass_: Pass, parameters: Sequence[Parameter], program: Program
+    ) -> None:
+        super().__init__(pass_, parameters)
+        self.program = program
+
+    def __call__(
+        self,
+        store: Store,
+        gradients: Gradients,
+        scalars: Scalars,
+        given: State | None = None,
+    ) -> State:
+        assert isinstance(store, TorchStore)
+        (parameter,), traced = self.parameters, self.program.traced
+        if store.is_sharded or store.gate is not None:
+            return super().__call__(store, gradients, scalars, given)
+        gradient = self.gradient_of(store, gradients, parameter)
+        stored = parameter.read(store, self.pass_.keys)
+        spec = traced.inputs.get(tracing.GRADIENT)
+        if (
+            gradient.touched is not None
+            or (spec and gradient.values.dtype is not spec.dtype)
+            or not all(x.is_cpu and x.is_contiguous() for x in stored.values())
+        ):
+            return super().__call__(store, gradients, scalars, given)
+        read_only = dict(given or {})
+        if spec:
+            read_only[tracing.GRADIENT] = gradient.values
+        tensors = {key: x.detach() for key, x in stored.items()}
+        tensors |= {key: x.contiguous() for key, x in read_only.items()}
+        tensors[tracing.CLIP_FACTOR] = gradient.clip_factor
+        results = self.program.function(*traced.arguments(tensors, scalars))
+        return dict(zip(traced.outputs, results))
+
+
+def compiled(traced: tracing.Traced) -> Callable[..., Any]:
+    """Compiles for exactly the traced shapes, types and strides."""
+    from torch import _inductor
+
+    examples = [node.meta["val"] for node in traced.placeholders().values()]
+    return _inductor.compile(traced.module, examples)

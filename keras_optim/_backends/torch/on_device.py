@@ -1,0 +1,68 @@
+"""Keeps `keras.ops` code from making the host wait for a GPU."""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import torch
+from torch.overrides import TorchFunctionMode
+
+from keras_optim._types import Tensor
+
+_MAX_BRANCHES = 4
+
+
+class NumbersOnDevice(TorchFunctionMode):
+    """Fills a scalar in on the device, where Keras 3.12 would copy it there.
+
+    Such a copy waits for the device, and a CUDA graph cannot hold it.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.as_tensor and isinstance(args[0], int | float):
+            return torch.full((), args[0], **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
+
+
+class _Undecided(BaseException):
+    """Python has asked for a flag. Keras would rewrap an `Exception`."""
+
+
+class _Answering(NumbersOnDevice):
+    """Gives set answers when Python asks for the flags on a device."""
+
+    def __init__(self, answers: Iterator[bool], may_ask: bool) -> None:
+        super().__init__()
+        self.answers, self.may_ask = answers, may_ask
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") == "__bool__":
+            answer = next(self.answers, None)
+            if answer is not None:
+                return answer
+            if self.may_ask:
+                raise _Undecided(args[0])
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def without_waiting(schedule: Callable[[], Any]) -> Tensor:
+    """The value of a schedule, with both sides of each `ops.cond` worked out.
+
+    Only Keras's own schedules are known to be pure, and fit for that.
+    """
+
+    def follow(answers: tuple[bool, ...]) -> Tensor:
+        try:
+            with _Answering(iter(answers), len(answers) < _MAX_BRANCHES):
+                return keras.ops.convert_to_tensor(schedule())
+        except _Undecided as question:
+            flag = question.args[0].bool()
+        sides = (follow((*answers, answer)) for answer in (True, False))
+        return torch.where(flag, *sides)
+
+    return follow(())

@@ -1,0 +1,1 @@
+"""What JAX and TensorFlow share: both compile the whole step with XLA."""

@@ -1,0 +1,132 @@
+"""Kernels for a step that XLA compiles as a whole."""
+
+import functools
+import math
+from collections.abc import Hashable
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from keras_optim._backends.xla import entanglement
+from keras_optim._backends.xla import pacing
+from keras_optim._contracts.backend import Function
+from keras_optim._contracts.kernel import Kernel
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._contracts.store import Store
+from keras_optim._linalg import norms
+from keras_optim._state.bucket import Bucket
+from keras_optim._state.parameter import Parameter
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.kernels import OrthogonalKernel
+from keras_optim._step.kernels import PassKernel
+from keras_optim._step.passes import Pass
+from keras_optim._step.update import Update
+from keras_optim._tensors import cast
+from keras_optim._tensors import shape_of
+from keras_optim._types import Tensor
+
+# Measured on a CPU: larger pools, or larger tensors, gain nothing.
+_POOL_LENGTH, _SMALL = 8, 2**16
+
+
+class XlaKernels(Kernels):
+    """The plain passes, traced once for each shape, and put in order."""
+
+    def trace(self, function: Function) -> Function:
+        """Traces `function` once per shape, however often a step calls it."""
+        raise NotImplementedError
+
+    def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The sum of each of some tensors of one shape, in one kernel."""
+        raise NotImplementedError
+
+    def bind(self, pass_: Pass, bucket: Bucket) -> list[Kernel]:
+        kernels = super().bind(pass_, bucket)
+        if not (isinstance(pass_, Update) and self._needs_pacing(pass_)):
+            return kernels
+        paced: list[Kernel] = []
+        for kernel in kernels:
+            assert isinstance(kernel, PassKernel | OrthogonalKernel)
+            paced.append(pacing.Paced(kernel, pass_.of(kernel.parameters[0])))
+        return paced
+
+    def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
+        kernel = PassKernel(pass_, part)
+        own, function = kernel.pass_, kernel.function
+        key = (own.kind, part[0].view)
+        if key not in self._traced:
+            if isinstance(own, Update) and self._is_large:
+                # Staging costs two passes. On a GPU, XLA can instead write
+                # several outputs in one kernel.
+                is_staged = self.device == "cpu" and self._is_entangled(own)
+                function = functools.partial(pacing.in_order, own, is_staged)
+            self._traced[key] = self.trace(lambda *args: function(*args))
+        kernel.function = self._traced[key]
+        return kernel
+
+    def norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
+        dtype = self.plan.dtype
+        if self.device != "gpu":
+            return norms.of_each(tensors, dtype, store.cond, self._sum_squares)
+        # There a branch waits for the host, and a second sum is free.
+        scales = (norms.GROW, norms.SHRINK)
+        return norms.from_sums(
+            *(self._sum_squares(tensors, dtype, x) for x in scales)
+        )
+
+    def describe(self, labels: Sequence[str]) -> str:
+        return f"XLA on {self.device}"
+
+    def _sum_squares(
+        self, tensors: Sequence[Tensor], dtype: str, scale: float
+    ) -> Tensor:
+        """XLA launches a kernel for each sum, but only one for a pool."""
+
+        @self.trace
+        def of_pool(members: Sequence[Tensor]) -> Sequence[Tensor]:
+            each = [norms.squares(cast(x, dtype), scale) for x in members]
+            return self.sum_each(each) if len(each) > 1 else [ops.sum(each[0])]
+
+        alike: dict[Any, list[int]] = {}
+        for i, x in enumerate(tensors):
+            shape = shape_of(x)
+            is_small = None not in shape and 1 < math.prod(shape) <= _SMALL
+            alike.setdefault(shape if is_small else i, []).append(i)
+        sums: dict[int, Tensor] = {}
+        for members in alike.values():
+            for start in range(0, len(members), _POOL_LENGTH):
+                pool = members[start : start + _POOL_LENGTH]
+                sums.update(zip(pool, of_pool([tensors[i] for i in pool])))
+        return ops.stack([sums[i] for i in range(len(tensors))])
+
+    @functools.cached_property
+    def _traced(self) -> dict[Hashable, Any]:
+        return {}
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        size = sum(parameter.size for parameter in self.plan.parameters)
+        return size > pacing.KERNELS_IN_FLIGHT * self.chunk_size
+
+    def _needs_pacing(self, update: Update) -> bool:
+        """Whether an update stores more than the next values."""
+        parameter = update.parameter
+        return self._is_large and (
+            parameter.rule.scope != "entry"
+            or parameter.is_encoded
+            or parameter.constraint is not None
+            or update.config.weight_decay_mode == "cautious"
+            or self._is_entangled(update)
+        )
+
+    def _is_entangled(self, update: Update) -> bool:
+        """Whether next values need each other's old values."""
+        parameter = update.parameter
+        if parameter.rule.lazy or parameter.dtype != parameter.working:
+            return True
+        if parameter.is_overwritten or isinstance(
+            parameter.rule, OrthogonalRule
+        ):
+            return False
+        return entanglement.is_entangled(parameter)

@@ -1,0 +1,69 @@
+"""What a kernel is called with."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from typing import Protocol
+from typing import TypeAlias
+
+from keras_optim._contracts.store import Store
+from keras_optim._types import Scalar
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+
+class Gradient(NamedTuple):
+    """One weight's gradient.
+
+    Attributes:
+        values: For the whole weight, or for `rows`. None once the values are
+            in the weight's accumulator.
+        touched: For a lazy rule, which rows of `values` count. None means
+            those that are not all zero.
+        rows: The table's row for each row of `values`. Padding, which is not
+            touched, repeats the first.
+        clip_factor: This weight's own, under `clipnorm`.
+    """
+
+    values: Tensor = None
+    touched: Tensor | None = None
+    rows: Tensor | None = None
+    clip_factor: Scalar = None
+
+
+Gradients: TypeAlias = Mapping[int, Gradient]
+"""By the index of the weight."""
+
+
+class Scalars(NamedTuple):
+    """What the weights of one bucket share in one call.
+
+    Attributes:
+        hyper: The rule's hyperparameters and clock, at the bucket's rates.
+        scale: Turns a raw gradient into the one that is clipped.
+        number: Counts this update, from 1.
+        clip_value: The limit on each entry, under `clipvalue`.
+        clip_factor: The factor of all weights, under `global_clipnorm`.
+        norm: The norm of all gradients, once it is known.
+        ema_momentum: 0 while the average only copies the weights.
+    """
+
+    hyper: dict[str, Scalar]
+    scale: Scalar
+    number: Tensor
+    clip_value: Scalar | None = None
+    clip_factor: Scalar | None = None
+    norm: Tensor | None = None
+    ema_momentum: Scalar | None = None
+
+
+class Kernel(Protocol):
+    """One pass over the stored tensors of some weights, bound to them once."""
+
+    @property
+    def label(self) -> str:
+        """How it runs, for `summary()`."""
+
+    def __call__(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        """Writes to `store`, and returns the results that are not stored."""

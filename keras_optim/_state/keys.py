@@ -1,0 +1,33 @@
+"""The keys of a weight's stored tensors. Files and variable paths hold them."""
+
+import re
+from collections.abc import Container
+
+WEIGHT = "weight"
+REMAINDER = "remainder"
+ACCUMULATOR = "accumulated_gradient"
+TOUCHED = "accumulated_rows"
+AVERAGE = "average"
+HAS_AVERAGE = "has_average"
+HAS_STARTED = "has_started"
+
+SCALE = ".scale"
+"""Appended to a slot's key, this names the scales of its SFP codes."""
+
+_RESERVED = (
+    WEIGHT,
+    REMAINDER,
+    ACCUMULATOR,
+    TOUCHED,
+    AVERAGE,
+    HAS_AVERAGE,
+    HAS_STARTED,
+)
+
+
+def of_name(name: str, prefix: str, taken: Container[str] = ()) -> str:
+    """The key for a name that a rule chose: the name itself, if it is free."""
+    escaped = re.sub(r"\W", lambda c: f"_{ord(c[0]):x}_", name, flags=re.ASCII)
+    if name == escaped and name not in _RESERVED and name not in taken:
+        return name
+    return f"{prefix}.{escaped}"

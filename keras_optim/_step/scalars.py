@@ -1,0 +1,109 @@
+"""What a call has worked out so far, and from that each bucket's scalars."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.rule import Hypers
+from keras_optim._state.bucket import Rates
+from keras_optim._state.config import StepConfig
+from keras_optim._state.parameter import Parameter
+from keras_optim._step import decide
+from keras_optim._tensors import cast
+from keras_optim._tensors import times
+from keras_optim._types import Scalar
+from keras_optim._types import Tensor
+
+
+class Decision(NamedTuple):
+    """All that one call knows apart from the gradients. It grows as it goes.
+
+    Attributes:
+        values: The optimizer's hyperparameters.
+        hypers: Those of each recipe, with its clock advanced.
+        scale: Turns a raw gradient into the one that is clipped.
+        number: Counts this update, from 1.
+        flags: What the call does.
+        norms: The norm of each scaled gradient of this call.
+        norm: The norm of the whole update's gradients.
+        clip_factor: Under `global_clipnorm`.
+    """
+
+    values: dict[str, Scalar]
+    hypers: decide.RuleHypers
+    scale: Scalar
+    number: Tensor
+    flags: decide.Flags = decide.Flags(None, None)
+    norms: Tensor | None = None
+    norm: Tensor | None = None
+    clip_factor: Scalar | None = None
+
+    def scalars(self, config: StepConfig) -> Callable[[Rates], Scalars]:
+        """A function that works out the scalars at some rates, once."""
+        return functools.cache(functools.partial(self._at, config))
+
+    def _at(self, config: StepConfig, rates: Rates) -> Scalars:
+        def working(value: Scalar | None) -> Scalar | None:
+            if value is None or decide.is_flag(value):
+                return value
+            return cast(value, rates.working)
+
+        hyper = {k: working(x) for k, x in self.hypers[rates.recipe].items()}
+        momentum = None
+        if config.use_ema:
+            momentum = self.values["ema_momentum"]
+            if config.ema_start_step:
+                is_warm = self.number > config.ema_start_step
+                momentum = working(momentum) * cast(is_warm, rates.working)
+        return Scalars(
+            at_rates(hyper, config, rates),
+            working(self.scale),
+            self.number,
+            working(self.values.get("clipvalue")),
+            working(self.clip_factor),
+            self.norm,
+            working(momentum),
+        )
+
+
+def example(parameter: Parameter, config: StepConfig) -> Scalars:
+    """Scalars of the form that `parameter` gets, to compile or test with."""
+
+    def half() -> Tensor:
+        return ops.full((), 0.5, parameter.working)
+
+    recipe = parameter.recipe
+    values: dict[str, Scalar] = collections.defaultdict(half)
+    hyper = recipe.hypers(values)
+    if recipe.rule.shared_clock:
+        clock = {name: half() for name in recipe.rule.clock}
+        hyper |= recipe.rule.tick(clock, Hypers(hyper))
+    if config.clip:
+        values[config.clip] = half()
+    decision = Decision(
+        values,
+        {recipe.name: hyper},
+        half(),
+        ops.ones((), "int32"),
+        clip_factor=values.get("global_clipnorm"),
+    )
+    return decision.scalars(config)(Rates.of(parameter))
+
+
+def at_rates(
+    hyper: dict[str, Scalar], config: StepConfig, rates: Rates
+) -> dict[str, Scalar]:
+    """A recipe's hyperparameters, with the rate and the decay of a group."""
+    rate = times(hyper["learning_rate"], rates.learning_rate_scale)
+    own = rates.weight_decay
+    weight_decay = hyper["weight_decay"] if own is None else own
+    decay = 0.0 if config.couples_decay or own == 0 else rate * weight_decay
+    return hyper | {
+        "learning_rate": rate,
+        "weight_decay": weight_decay,
+        "decay": decay,
+    }

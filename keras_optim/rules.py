@@ -1,0 +1,45 @@
+"""Write an optimizer of your own. The package's own use only these names."""
+
+from keras_optim import _checks as checks
+from keras_optim._api.arguments import Hyper
+from keras_optim._api.arguments import Option
+from keras_optim._api.arguments import passed
+from keras_optim._api.contract import check
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._api.registration import register
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.view import MatrixView
+from keras_optim._tensors import branch
+from keras_optim._tensors import maximum
+from keras_optim._types import Coefficients
+from keras_optim._types import Hyperparameter
+from keras_optim._types import Scalar
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+__all__ = [
+    "Coefficients",
+    "Hyper",
+    "Hyperparameter",
+    "Hypers",
+    "MatrixView",
+    "Optimizer",
+    "Option",
+    "Options",
+    "OrthogonalRule",
+    "Rule",
+    "Scalar",
+    "Slot",
+    "State",
+    "Tensor",
+    "branch",
+    "check",
+    "checks",
+    "maximum",
+    "passed",
+    "register",
+]

@@ -1,0 +1,176 @@
+"""The Triton kernels against the float64 reference, or the plain rule."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from keras_optim import SGD
+from keras_optim import Group
+from keras_optim import Muon
+from tests.cases import CASES
+from tests.cases import make
+from tests.helpers import Run
+from tests.helpers import array
+from tests.helpers import assert_close
+from tests.helpers import gradient_series
+from tests.helpers import normal
+from tests.helpers import path_of
+from tests.helpers import relative_error
+from tests.lars import LARS
+from tests.lars import lars
+from tests.references import rules
+from tests.references.step import train
+
+pytestmark = pytest.mark.backend("torch")
+SHAPES = [(40, 36), (40, 36), (24, 72), (1100,)]
+ON_TRITON = "torch on gpu (compiled by Triton)"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in CASES if name != "SOAP"),
+        ("AdamW", {"global_clipnorm": 1.0, "gradient_scale": 0.5}),
+        ("AdamW", {"gradient_accumulation_steps": 2, "clipvalue": 0.5}),
+        ("SGD", {"clipnorm": 1.0, "weight_decay_mode": "decay_then_clip"}),
+        ("Muon", {"normuon": True, "weight_decay_mode": "cautious"}),
+        ("Muon", {"clipnorm": 1.0, "gradient_accumulation_steps": 2}),
+    ],
+)
+def test_equals_the_reference(name, options, gpu):
+    case = CASES[name]
+    weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 4)
+    run = Run(make(name, fast_path=True, **options), weights).steps(series)
+    assert ON_TRITON in path_of(run.optimizer)
+    options = {"weight_decay": 0.1} | case.variants[0] | options
+    truth = train(case.reference, weights, series, case.rate, **options)
+    assert_close(run.updates, truth, case.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("AdamW", "float32", {"state_dtype": "sfp8", "use_ema": True}),
+        ("AdamW", "float16", {"state_dtype": "bfloat16", "lazy": True}),
+        ("Adam", "float32", {"use_global_beta_pow": False}),
+        ("Muon", "float16", {"state_dtype": "sfp8", "use_ema": True}),
+        ("RowwiseAdagrad", "float32", {"max_norm": 1.0}),
+    ],
+)
+def test_stores_what_the_plain_rule_does(name, dtype, options, gpu):
+    shapes = [(40, 36), (40, 36), (300, 5), (1100,), (2, 8200)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    series[1][0][3] = 0
+    fast, plain = (
+        Run(make(name, fast_path=x, **options), weights, dtype).steps(series)
+        for x in (True, False)
+    )
+    assert ON_TRITON in path_of(fast.optimizer)
+    # A fused multiply-add may tip a value into the next code.
+    assert_close(fast.updates, plain.updates, 5e-3)
+    for ours, theirs in zip(
+        fast.optimizer.variables, plain.optimizer.variables
+    ):
+        ours, theirs = (array(x).astype("float64") for x in (ours, theirs))
+        assert np.isclose(ours, theirs, 1e-3, 1e-5).mean() > 0.99
+
+
+def test_a_rule_of_the_user_s_gets_a_kernel(gpu):
+    weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 4)
+    run = Run(LARS(0.1, fast_path=True), weights).steps(series)
+    assert ON_TRITON in path_of(run.optimizer)
+    assert_close(run.updates, train(lars, weights, series, 0.1))
+
+
+@pytest.mark.parametrize("normuon", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "fields"),
+    [
+        ((20, 3, 6), {"input_axes": 0}),
+        ((3, 20, 6), {"input_axes": 1}),
+        ((3, 3, 5, 7), {"input_axes": [0, 1, 3]}),
+        ((3, 12, 20), {"input_axes": 1, "batch_axes": 0}),
+        ((12, 40), {"splits": [24, 8, 8]}),
+        ((6, 2, 8), {"input_axes": 0, "batch_axes": 1, "splits": 2}),
+    ],
+)
+def test_muon_on_every_layout(shape, fields, normuon, gpu):
+    weights, series = normal([shape] * 2, 0), gradient_series([shape] * 2, 3)
+    for grads in series:  # Each matrix has to be normalised by itself.
+        grads[1][1] *= 1e-6
+    options = {"groups": [Group("w*", **fields)], "normuon": normuon}
+    fast, plain = (
+        Run(make("Muon", fast_path=x, **options), weights).steps(series)
+        for x in (True, False)
+    )
+    assert ON_TRITON in path_of(fast.optimizer)
+    assert_close(fast.updates, plain.updates)
+
+
+@pytest.mark.parametrize("table", ["classic", "polar_express"])
+@pytest.mark.parametrize("shape", [(131, 300), (260, 130), (136, 136)])
+def test_float16_with_symmetric_products(shape, table, gpu):
+    from keras_optim._optimizers.muon_coefficients import polar_express
+
+    u, _, vt = np.linalg.svd(normal([shape], 0)[0], full_matrices=False)
+    places = np.arange(1.0, min(shape) + 1)
+    grads = [1e-12 * u @ vt, u / places @ vt, 1e25 * u / places**2 @ vt]
+    optimizer = Muon(1, weight_decay=0, rms_rate=None, ns_coefficients=table)
+    run = Run(optimizer, [np.zeros(shape)] * 3).step(grads)
+    assert path_of(optimizer) == f"{ON_TRITON}, Newton-Schulz in float16"
+    rows = rules.CLASSIC if table == "classic" else polar_express(5)
+    for update, g, limit in zip(run.updates, grads, (0.02, 0.02, 0.08)):
+        assert relative_error(-update, rules.orthogonalize(g, rows)) < limit
+        assert np.linalg.norm(update, 2) < 1.25
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e30])
+def test_the_norm_of_gradients_of_any_size(size, gpu):
+    shapes = [(70, 70), (3,), (70, 70), (9000,)]
+    (grads,) = gradient_series(shapes, 1, size)
+    run = Run(SGD(0), normal(shapes, 0)).step(grads)
+    norm = np.sqrt(sum(np.sum(g.astype("float64") ** 2) for g in grads))
+    assert_close([array(run.optimizer._gradient_norm)], [norm], 1e-6)
+    assert run.skipped == 0
+
+
+@pytest.mark.parametrize("fault", ["cannot build", "disagrees"])
+@pytest.mark.parametrize("kernel", ["table", "symmetric"])
+def test_a_faulty_kernel_warns_once_and_is_dropped(
+    kernel, fault, gpu, monkeypatch
+):
+    from keras_optim._backends.torch.gpu import operations
+    from keras_optim._backends.torch.gpu import symmetric
+
+    def product(self, x, *_):
+        if fault == "cannot build":
+            raise OSError("no compiler")
+        return x @ x.mT * 1.05
+
+    if kernel == "symmetric":
+        monkeypatch.setattr(symmetric.SymmetricKernel, "__call__", product)
+    else:
+        wrong = "{} * {} * 1.01" if fault == "disagrees" else "tl.no({}, {})"
+        monkeypatch.setitem(operations._ARITHMETIC, "mul", wrong)
+    shapes = [(128, 136), (128, 200)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    with pytest.warns(UserWarning, match="cannot be used") as caught:
+        run = Run(Muon(0.1, weight_decay=0), weights).steps(series)
+    assert [w.category for w in caught].count(UserWarning) == 1
+    assert_close(run.updates, train(rules.muon, weights, series, 0.1), 0.02)
+
+    run = Run(Muon(fast_path=True), weights)
+    before = run.snapshot()
+    with pytest.raises(RuntimeError, match="cannot be used.*'auto'"):
+        run.step(series[0])
+    assert run.snapshot() == before
+
+
+def test_the_kernels_build_for_ampere_and_hopper():
+    """Triton decides at import whether it interprets, hence the process."""
+    command = [sys.executable, "-W", "ignore", "-m", "tests.gpu.triton_builds"]
+    settings = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, env=os.environ | settings, check=True)

@@ -1,0 +1,163 @@
+"""Which kernels torch runs on a CPU, seen from the operations it dispatches."""
+
+import collections
+
+import pytest
+
+from keras_optim import AdamW
+from keras_optim import Muon
+from tests.cases import CASES
+from tests.cases import make
+from tests.helpers import Run
+from tests.helpers import assert_close
+from tests.helpers import gradient_series
+from tests.helpers import normal
+from tests.helpers import path_of
+from tests.lars import LARS
+from tests.references import rules
+from tests.references.step import train
+
+pytestmark = [pytest.mark.backend("torch"), pytest.mark.cpu]
+SHAPES = [(32, 48)] * 2
+
+
+def operations(run, grads):
+    """Counts those of one warm step by name, apart from views."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    counts, tensors = collections.Counter(), list(map(run.tensor, grads))
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            counts[operation.overloadpacket.__name__] += not operation.is_view
+            return operation(*args, **(kwargs or {}))
+
+    run.optimizer.apply(tensors, run.variables)
+    with Counting():
+        run.optimizer.apply(tensors, run.variables)
+    return counts
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Makes every weight count as large, and lists what is compiled."""
+    from keras_optim._backends.torch import inductor
+    from keras_optim._backends.torch import kernels
+
+    for name in ("LARGE_WEIGHT", "LARGE_MODEL", "LARGE_SHAPE"):
+        monkeypatch.setattr(kernels, name, 0)
+    made, original = [], inductor.compiled
+    monkeypatch.setattr(
+        inductor, "compiled", lambda x: made.append(x) or original(x)
+    )
+    return made
+
+
+@pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0}])
+def test_adam_is_one_call_of_the_fused_kernel(options):
+    weights = normal([(4, 6), (5,), (2, 3, 4)], 0)
+    run = Run(AdamW(**options), weights)
+    assert operations(run, weights)["_fused_adamw_"] == 1
+    assert path_of(run.optimizer) == "torch on cpu (torch's fused Adam)"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("AdamW", {"state_dtype": "sfp8", "use_ema": True}),
+        ("RowwiseAdagrad", {}),
+        ("Muon", {"normuon": True}),
+        ("SOAP", {}),
+    ],
+)
+def test_more_small_weights_take_no_more_operations(name, options):
+    totals = []
+    for count in (4, 12):
+        weights = normal([(32, 32), (8, 4)] * count, 0)
+        totals.append(
+            operations(Run(make(name, **options), weights), weights).total()
+        )
+    assert totals[0] == totals[1]
+
+
+def test_small_matrices_of_many_shapes_share_their_products():
+    weights = normal([(n, m) for n in range(2, 9) for m in range(2, 9)], 0)
+    counts = operations(Run(Muon(), weights), weights)
+    assert counts["bmm"] + counts["baddbmm"] == 15
+
+
+def test_a_small_model_compiles_nothing(monkeypatch):
+    from keras_optim._backends.torch import inductor
+
+    monkeypatch.delattr(inductor, "compiled")
+    weights = normal([(512, 512)] * 4, 0)
+    run = Run(AdamW(state_dtype="sfp8", fast_path=True), weights).step(weights)
+    assert path_of(run.optimizer) == "torch on cpu (eager operations)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make_one", "dtype", "options", "programs"),
+    [
+        (AdamW, "bfloat16", {"state_dtype": "sfp8", "use_ema": True}, 1),
+        (
+            LARS,
+            "float32",
+            {"clipnorm": 1.0, "weight_decay_mode": "cautious"},
+            1,
+        ),
+        (Muon, "float32", {"normuon": True, "ns_dtype": "float32"}, 2),
+    ],
+)
+def test_compiled_kernels_equal_the_plain_rule_and_obey_assignments(
+    make_one, dtype, options, programs, compilations
+):
+    weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 4)
+    fast, plain = (
+        Run(
+            make_one(0.1, weight_decay=0.1, fast_path=x, **options),
+            weights,
+            dtype,
+        )
+        for x in (True, False)
+    )
+    for run in (fast, plain):
+        run.steps(series[:2])
+        run.optimizer.learning_rate, run.optimizer.weight_decay = 0.2, 0.5
+        run.steps(series[2:])
+    assert_close(
+        fast.updates, plain.updates, 1e-4 if dtype == "float32" else 5e-3
+    )
+    assert "(compiled by Inductor)" in path_of(fast.optimizer)
+    assert (
+        operations(fast, series[0])["mul"]
+        < operations(plain, series[0])["mul"] / 2
+    )
+    assert len(compilations) == programs
+
+
+def test_without_a_compiler_the_step_warns_once_and_runs(
+    compilations, monkeypatch
+):
+    from torch._inductor import config
+
+    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
+    monkeypatch.setattr(config, "force_disable_caches", True)
+    shapes = [(9, 11), (13, 3)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    with pytest.warns(UserWarning) as caught:
+        run = Run(make("Adagrad"), weights).steps(series)
+    (message,) = (str(w.message) for w in caught if "slower" in str(w.message))
+    assert "compiler cannot be used" in message and len(compilations) == 1
+    assert path_of(run.optimizer) == "torch on cpu (eager operations)"
+    assert_close(
+        run.updates,
+        train(rules.adagrad, weights, series, CASES["Adagrad"].rate, 0.1),
+    )
+
+    run = Run(make("Adagrad", fast_path=True), weights)
+    before = run.snapshot()
+    with pytest.raises(RuntimeError, match="compiler cannot be used"):
+        run.step(series[0])
+    assert run.snapshot() == before
