@@ -12,7 +12,6 @@ from jax.experimental.pallas import triton as on_gpu
 from keras_optim._linalg.newton_schulz import WrongResult
 from keras_optim._types import Tensor
 
-# Measured on Hopper.
 TILE, DEPTH, WARPS, STAGES = 128, 64, 4, 3
 
 

@@ -9,7 +9,7 @@ from keras_optim._backends.torch.products import is_tall
 from keras_optim._types import Tensor
 
 TILE, DEPTH = 128, 64
-# Measured on Hopper, where two such programs share a multiprocessor.
+# With these, two programs fit the shared memory of a Hopper multiprocessor.
 OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 

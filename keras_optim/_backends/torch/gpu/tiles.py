@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from keras_optim._contracts.view import MatrixView
 from keras_optim._types import Shape
 
-# Measured on Hopper.
 FLAT_TILE, FLAT_WARPS = 2048, 8
 ROW_TILE, ROW_ENTRIES_PER_THREAD, LONGEST_ROW = 1024, 8, 8192
 MEASURED_TILE, MEASURED_WARPS = 4096, 4
