@@ -1,3 +1,5 @@
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -162,13 +164,14 @@ def test_an_unbuilt_optimizer_keeps_what_it_loaded(tmp_path):
     assert_continue_alike(model, other, x, y)
 
 
+@pytest.mark.filterwarnings("ignore:The file does not name its optimizer")
 def test_an_unbuilt_optimizer_passes_on_the_state_of_keras_s_class(tmp_path):
     model, x, y = tower(lambda _: keras.optimizers.Adam(0.02))
     fit(model, x, y)
     other = model
     for name in ("from_keras", "from_unbuilt"):
         other.save_weights(tmp_path / f"{name}.weights.h5")
-        other, _, _ = tower(lambda _: Adam())
+        other, _, _ = tower(lambda _: Adam(0.02))
         other.load_weights(tmp_path / f"{name}.weights.h5")
     start = model.get_weights()
     updates = []
@@ -234,7 +237,7 @@ def test_a_conflict_says_what_differs_and_loads_nothing(make, width, message):
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="newer keras_optim"):
-        SGD.from_config(SGD().get_config() | {"format_version": 2})
+        SGD.from_config(SGD().get_config() | {"format_version": 3})
 
 
 def test_saving_through_the_loss_scale_optimizer(tmp_path):
@@ -266,3 +269,64 @@ def test_backup_and_restore(tmp_path):
     epochs, resumed = run(keras.callbacks.BackupAndRestore(tmp_path))
     assert epochs == 1
     assert_same(resumed, run()[1])
+
+
+@pytest.mark.filterwarnings("ignore:The file does not name its optimizer")
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("cls", [keras.optimizers.Adam, Adam])
+def test_a_checkpoint_keeps_its_loss_scale(cls, is_built, tmp_path):
+    wrapper = keras.optimizers.LossScaleOptimizer
+    model, x, y = tower(lambda _: wrapper(cls(), 4.0, dynamic_growth_steps=2))
+    fit(model, x, y)
+    model.save_weights(tmp_path / "m.weights.h5")
+    other, _, _ = tower(lambda _: wrapper(Adam()))
+    if is_built:
+        other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "m.weights.h5")
+    scales = [array(m.optimizer.scale_loss(1.0)) for m in (model, other)]
+    assert scales[0] == scales[1] > 4
+    assert array(other.optimizer.iterations) == array(
+        model.optimizer.iterations
+    )
+
+
+def test_fine_tuning_runs_at_the_compiled_rate(tmp_path):
+    model, x, y = tower(lambda _: Adam(1e-2))
+    fit(model, x, y)
+    model.save_weights(tmp_path / "m.weights.h5")
+    other, _, _ = tower(lambda _: Adam(1e-5))
+    with pytest.warns(UserWarning, match="keeps learning_rate=1e-05"):
+        other.load_weights(tmp_path / "m.weights.h5")
+    fit(other, x, y)
+    moved = np.abs(other.get_weights()[0] - model.get_weights()[0]).max()
+    assert 0 < moved < 2e-5 * len(x)
+
+
+def test_a_loaded_model_takes_a_schedule_and_clipping(tmp_path):
+    model, x, y = tower(lambda _: SGD(0.1))
+    fit(model, x, y)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    schedule = keras.optimizers.schedules.PolynomialDecay(0.5, 1, 0.25)
+    loaded.optimizer.learning_rate = schedule
+    loaded.optimizer.global_clipnorm = 0.01
+    loaded.train_on_batch(x, y)
+    pairs = zip(loaded.get_weights(), model.get_weights())
+    moved = np.sqrt(sum(np.sum((a - b) ** 2) for a, b in pairs))
+    assert moved == pytest.approx(0.0025, 1e-3)
+
+
+def test_two_heads_stay_heads_in_a_model_saved_before_fit(tmp_path):
+    inputs = keras.Input((4,))
+    hidden = layers.Dense(8)(inputs)
+    model = keras.Model(inputs, [layers.Dense(n)(hidden) for n in (2, 3)])
+    model.compile(Muon(model=model), ["mse", "mse"])
+    model.save(tmp_path / "m.keras")
+    for copy in (
+        keras.saving.load_model(tmp_path / "m.keras"),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        rules = [record.rule for record in copy.optimizer.routing[::2]]
+        assert rules == ["muon", "adamw", "adamw"]
+    with pytest.warns(UserWarning, match="saved with `model=`"):
+        Muon.from_config(model.optimizer.get_config()).build(model.weights[2:])

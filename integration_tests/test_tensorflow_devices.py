@@ -105,3 +105,36 @@ def train_with_a_table_apart():
 
 if __name__ == "__main__":
     train_with_a_table_apart()
+
+
+MIRRORED = """
+import keras, numpy as np, tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(
+    cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+)
+from keras_optim import SGD
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    weight, peak = keras.Variable([0.0]), keras.Variable([0.0])
+    peak.overwrite_with_gradient = True
+    optimizer = SGD(1.0, momentum=0.5)
+    optimizer.build([weight, peak])
+
+def copies():
+    return [[float(x[0]) for x in v.value.values] for v in (weight, peak)]
+
+def step():
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    own = tf.cast([replica + 2], "float32")
+    optimizer.apply([own, own], [weight, peak])
+
+tf.function(lambda: strategy.run(step))()
+assert copies() == [[-5, -5], [3, 3]], copies()
+optimizer.apply([tf.ones(1), tf.ones(1)], [weight, peak])
+assert copies() == [[-8.5, -8.5], [1, 1]], copies()
+"""
+
+
+def test_replicas_take_the_largest_statistic_and_stay_alike_outside_the_scope():
+    processes.run("-c", MIRRORED)

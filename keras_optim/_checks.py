@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 from typing import TypeAlias
 
@@ -38,11 +39,16 @@ class Range:
 
     description: str
     contains: Callable[[float], bool]
+    largest: float = 1e38  # More would not fit float32.
 
     def __call__(self, name: str, value: Any) -> float:
-        if is_number(value) and math.isfinite(value) and self.contains(value):
-            return float(value)
-        raise invalid(name, self.description, value)
+        if not (is_number(value) and abs(value) < math.inf):
+            raise invalid(name, self.description, value)
+        if not self.contains(value):
+            raise invalid(name, self.description, value)
+        if abs(value) > self.largest:
+            raise invalid(name, f"at most {self.largest:g} in size", value)
+        return float(value)
 
 
 FINITE = Range("a finite number", lambda x: True)
@@ -59,13 +65,27 @@ def flag(name: str, value: Any) -> bool:
     raise invalid(name, "True or False", value)
 
 
-def integer(minimum: int) -> Check:
+def integer(minimum: int, maximum: float = math.inf) -> Check:
+    allowed = f"an integer >= {minimum}"
+    allowed += f" and <= {maximum}" * (maximum < math.inf)
+
     def check(name: str, value: Any) -> int:
-        if is_integer(value) and value >= minimum:
+        if is_integer(value) and minimum <= value <= maximum:
             return int(value)
-        raise invalid(name, f"an integer >= {minimum}", value)
+        raise invalid(name, allowed, value)
 
     return check
+
+
+def diverges(table: Sequence[Sequence[float]], rounding: float = 0.0) -> bool:
+    """Whether Newton-Schulz with these rows lets a singular value run off."""
+    x = np.concatenate([np.logspace(-12, -2, 500), np.linspace(0.01, 1, 1000)])
+    for a, b, c in table:
+        x = x * (1 + rounding)
+        x = x * (a + x * x * (b + c * x * x))
+        if not np.abs(x).max() <= 10:
+            return True
+    return False
 
 
 def one_of(*choices: Any) -> Check:
@@ -81,9 +101,9 @@ def optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def count_or_off(minimum: int) -> Check:
+def count_or_off(minimum: int, maximum: float = math.inf) -> Check:
     """Keras reads both `None` and 0 as "off" for its optional counts."""
-    check = optional(integer(minimum))
+    check = optional(integer(minimum, maximum))
     return lambda name, value: check(name, None if value == 0 else value)
 
 

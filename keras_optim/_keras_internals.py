@@ -1,6 +1,8 @@
 """Everything that depends on Keras's private attributes, and nothing else."""
 
 import contextlib
+import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable
@@ -40,6 +42,14 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         """Makes `variable` one of `self.variables`."""
         if not any(variable is v for v in self._variables):
             self._track_variable(variable)
+
+    def _track_variable(self, variable: Variable) -> None:
+        # A `tf.train.Checkpoint` that has been read restores it at this point.
+        self._prepare_variable(variable)
+        super()._track_variable(variable)
+
+    def _prepare_variable(self, variable: Variable) -> None:
+        raise NotImplementedError
 
     def _publish_rate(self, source: Any) -> None:
         self._keep(_learning_rate=source)
@@ -155,3 +165,32 @@ def leaving_no_trace(root: keras.Layer) -> Iterator[None]:
         for record, length in zip(records, lengths):
             while len(record) > length:
                 record.pop()
+
+
+def route_wrapper_loading(function: Callable[..., None]) -> None:
+    """Has `LossScaleOptimizer` load through `function(wrapper, store, load)`.
+
+    `compile` adds that wrapper by itself, and it never tells the optimizer
+    inside. So this is the one method of Keras's that the package replaces.
+    """
+    wrapper = keras.optimizers.LossScaleOptimizer
+    load = wrapper.load_own_variables
+    wrapper.load_own_variables = functools.partialmethod(function, load=load)
+
+
+def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:
+    """The `TorchModuleWrapper`s that own some of `weights`.
+
+    Such a variable has neither a name nor a link to its layer, so all objects
+    have to be searched.
+    """
+    nameless = {id(w) for w in weights if "/" not in getattr(w, "path", "/")}
+    if not nameless or keras.backend.backend() != "torch":
+        return []
+    return [
+        x
+        for x in gc.get_objects()
+        if issubclass(type(x), keras.layers.TorchModuleWrapper)
+        if "_trainable_variables" in vars(x)
+        if not nameless.isdisjoint(map(id, own_weights(x)))
+    ]

@@ -5,6 +5,7 @@ where they cost nothing, and the helpers then skip whole passes over memory.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from keras_optim._types import Tensor
 
 # Mantissa bits, and the smallest exponent at which rounding is emulated.
 HALF_TYPES = {"bfloat16": (7, -100), "float16": (10, -14)}
+LARGEST = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120}
+LARGEST |= {"float32": 2.0**128 - 2.0**104, "float64": sys.float_info.max}
 EXPONENT_MASK = 0x7F800000
 
 
@@ -71,7 +74,21 @@ def maximum(x: Tensor, y: Scalar) -> Tensor:
     >>> float(rules.maximum(keras.ops.ones(()), 2.0))
     2.0
     """
+    if isinstance(x, float) and isinstance(y, float):
+        return y if x < y else x
     return ops.where(x < y, y, x)
+
+
+def saturate(x: Tensor) -> Tensor:
+    """Brings what has overflowed back into the range that state can hold.
+
+    Example:
+
+    >>> bool(keras.ops.isfinite(rules.saturate(keras.ops.ones(()) / 0)))
+    True
+    """
+    largest = 1e300 if dtype_of(x) == "float64" else 1e38
+    return ops.clip(x, -largest, largest)
 
 
 def branch(

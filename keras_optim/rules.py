@@ -15,6 +15,7 @@ from keras_optim._contracts.rule import Slot
 from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import branch
 from keras_optim._tensors import maximum
+from keras_optim._tensors import saturate
 from keras_optim._types import Coefficients
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Scalar
@@ -42,4 +43,5 @@ __all__ = [
     "maximum",
     "passed",
     "register",
+    "saturate",
 ]

@@ -20,6 +20,7 @@ BAD = {
     Muon: {
         "learning_rate": [
             -1,
+            1e39,
             float("nan"),
             "0.1",
             None,
@@ -30,7 +31,7 @@ BAD = {
         "weight_decay": [-0.1],
         "adam_weight_decay": ["same"],
         "adam_beta_2": [1],
-        "ns_steps": [0, 2.5],
+        "ns_steps": [0, 2.5, 10**12],
         "ns_dtype": ["int8", None],
         "ns_coefficients": ["quintic", [(1, 2)], []],
         "scale": ["rms"],
@@ -46,7 +47,8 @@ BAD = {
         "clipnorm": [-1],
         "gradient_accumulation_steps": [1, 2.5],
         "ema_momentum": [1.5],
-        "ema_update_frequency": [0],
+        "ema_update_frequency": [0, 2**32],
+        "ema_overwrite_frequency": [2**32],
         "ema_start_step": [-1],
         "loss_scale_factor": [0],
     },
@@ -64,7 +66,7 @@ BAD = {
         "rule": ["lion"],
         "learning_rate_scale": [-1],
         "input_axes": [[], [0, 0], 1.5],
-        "splits": [0, [2, -1]],
+        "splits": [0, [2, -1], 10**9],
     },
 }
 
@@ -99,11 +101,9 @@ def test_unknown_and_conflicting_arguments():
     ("options", "name", "value", "message"),
     [
         ({}, "momentum", 0.9, "needs new state"),
-        ({}, "clipnorm", 1.0, "needs new state"),
-        ({"clipnorm": 1.0}, "clipnorm", None, "cannot be turned off"),
+        ({"clipvalue": 1.0}, "clipnorm", 1.0, "Only one of"),
         ({}, "use_ema", True, "once the optimizer is built"),
         ({}, "weight_decay", -1, "must be a finite number"),
-        ({}, "learning_rate", SCHEDULE, "only be assigned a number"),
         ({"weight_decay": SCHEDULE}, "weight_decay", 0.1, "is a schedule"),
         (
             {"learning_rate": SCHEDULE},

@@ -30,6 +30,7 @@ METHODS = [
     "exclude_from_weight_decay",
     "summary",
     "averaged_weights",
+    "reset_state",
 ]
 
 

@@ -101,6 +101,7 @@ def test_config_round_trip(name):
 @pytest.mark.parametrize(
     ("dtype", "state_dtype"), [("float32", None), ("bfloat16", "sfp8")]
 )
+@pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
 def test_exact_resume_and_skips_that_leave_no_trace(name, dtype, state_dtype):
     shapes = [(32, 32), (5,)]
     series = gradient_series(shapes, 9)

@@ -78,7 +78,8 @@ def test_resumes_from_the_state_of_keras_s_class(name):
     theirs.steps(series[:3])
     for variable, value in zip(ours.variables, theirs.weights):
         variable.assign(value)
-    ours.optimizer.load_own_variables(saved_state(theirs.optimizer))
+    with pytest.warns(UserWarning, match="does not name its optimizer"):
+        ours.optimizer.load_own_variables(saved_state(theirs.optimizer))
     for run in (ours, theirs):
         run.steps(series[3:]).optimizer.finalize_variable_values(run.variables)
     assert_close(ours.updates, theirs.updates)

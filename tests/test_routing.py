@@ -357,3 +357,29 @@ def test_summary(capsys):
     ):
         assert part in text
     assert "plain" not in text
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("has_model", [False, True])
+def test_torch_modules_go_by_their_types(has_model):
+    from torch import nn
+
+    module = nn.Sequential(
+        nn.Embedding(50, 6),
+        nn.Conv1d(4, 8, 3),
+        nn.Conv1d(8, 8, 1, groups=8),
+        nn.ConvTranspose1d(8, 5, 2),
+        nn.Linear(5, 7),
+        nn.LayerNorm((5, 7)),
+        nn.Linear(7, 2),
+    )
+    wrapper = keras.layers.TorchModuleWrapper(module, output_shape=(None, 5, 2))
+    inputs = keras.Input((4,), dtype="int32")
+    model = keras.Model(inputs, wrapper(inputs))
+    optimizer = Muon(model=model if has_model else None)
+    optimizer.build(model.trainable_variables)
+    pairs = zip(model.trainable_variables, optimizer.routing)
+    assert [r.matrices for v, r in pairs if len(v.shape) > 1] == [
+        *([], [(12, 8)], [], [(16, 5)], [(5, 7)]),
+        *([], [], []),
+    ]

@@ -118,6 +118,7 @@ def test_bytes_of_state_per_weight(cls, limit):
 @pytest.mark.parametrize(
     ("state_dtype", "tolerance"), [("bfloat16", 0.02), ("sfp8", 0.15)]
 )
+@pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
 def test_low_bit_state_follows_float32(name, state_dtype, tolerance):
     shapes = [(32, 32), (1024,)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 5)

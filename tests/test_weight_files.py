@@ -1,3 +1,4 @@
+import json
 import signal
 
 import keras
@@ -170,3 +171,30 @@ def test_large_models_are_sliced_and_show_progress(path, monkeypatch, capsys):
     save_weights(model, path)
     assert "9/9" in capsys.readouterr().out
     assert path.read_bytes() == whole
+
+
+def dense(dtype="float32"):
+    layers = [keras.layers.Dense(3, dtype=dtype) for _ in range(2)]
+    return keras.Sequential([keras.Input((3,)), *layers])
+
+
+@pytest.mark.parametrize("dtype", ["sfp8", "bfloat16", "float32"])
+def test_values_too_large_for_the_model_are_refused(path, dtype):
+    model, half = dense(), dense("float16")
+    model.weights[2].assign(np.full((3, 3), 1e5))
+    save_weights(model, path, dtype)
+    before = half.get_weights()
+    with pytest.raises(ValueError, match="float16 in the model.*too large"):
+        load_weights(half, path)
+    assert_same(half.get_weights(), before)
+
+
+@pytest.mark.parametrize("dtype", ["sfp8", "bfloat16"])
+def test_every_tensor_is_aligned(path, dtype):
+    save_weights(dense(), path, dtype)
+    length = int.from_bytes(path.read_bytes()[:8], "little")
+    header = json.loads(path.read_bytes()[8 : 8 + length])
+    del header["__metadata__"]
+    for entry in header.values():
+        width = {"U8": 1, "BF16": 2, "F32": 4}[entry["dtype"]]
+        assert (8 + length + entry["data_offsets"][0]) % width == 0

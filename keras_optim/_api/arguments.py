@@ -5,7 +5,9 @@ step and are fixed at build. Hyperparameters are read afresh at every step,
 numbers from a variable, so that assigning one recompiles nothing.
 """
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +16,15 @@ import numpy as np
 
 from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
+from keras_optim._api.sources import CLIPS
+from keras_optim._api.sources import Schedule
+from keras_optim._api.sources import Settings
+from keras_optim._api.sources import Source
+from keras_optim._api.sources import is_off
+from keras_optim._api.sources import number_in
+from keras_optim._api.sources import schedule_in_the_way
+from keras_optim._api.sources import too_late
 from keras_optim._backends import BACKEND
-from keras_optim._tensors import cast
-from keras_optim._types import Scalar
-from keras_optim._types import Variable
-
-Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class Argument:
@@ -76,7 +81,7 @@ class Option(Argument):
     def __set__(self, optimizer: "Host", value: Any) -> None:
         value = self.convert(value)
         if optimizer._settings.sealed and value != self.read(optimizer):
-            raise _too_late(self.name, "it shapes the step", value)
+            raise too_late(self.name, "it shapes the step", value)
         optimizer._settings.values[self.name] = value
 
 
@@ -88,6 +93,8 @@ class Hyper(Argument):
         default: The value if the constructor does not pass one.
         named: Values that are not numbers, and the number each is stored as.
         switch: Whether `None` and 0 leave a feature out of the step.
+        floor: The rule gets no less. It keeps an `epsilon` of 0 from giving
+            0 / 0: use 1e-19 beside a root, and 1e-37 under one.
 
     Example:
 
@@ -102,10 +109,11 @@ class Hyper(Argument):
         *,
         named: Mapping[Any, float] | None = None,
         switch: bool = False,
+        floor: float | None = None,
     ) -> None:
         super().__init__(check, default)
         self.named = {None: 0.0} if switch else dict(named or {})
-        self.switch = switch
+        self.switch, self.floor = switch, floor
 
     def __set__(self, optimizer: "Host", value: Any) -> None:
         settings = optimizer._settings
@@ -114,7 +122,8 @@ class Hyper(Argument):
         if source is None or not (settings.sealed or source.variable_fits):
             source = settings.values[self.name] = Source(self)
         if settings.sealed:
-            source.check_assignment(value, settings.in_use)
+            source.check_assignment(value, settings.is_traced)
+            settings.undo_zeroing()
         source.assign(value)
 
     def convert(self, value: Any) -> Any:
@@ -124,7 +133,7 @@ class Hyper(Argument):
         if is_tensor or keras.ops.is_tensor(value):
             if any(size != 1 for size in value.shape):
                 raise checks.invalid(self.name, "a scalar", value)
-            number = self.check(self.name, _number_in(value))
+            number = self.check(self.name, number_in(value))
             if isinstance(value, keras.Variable):
                 return value
             if BACKEND.is_mutable(value):
@@ -143,10 +152,10 @@ class Hyper(Argument):
         return self.check(self.name, value)
 
     def read(self, optimizer: "Host") -> Any:
-        return optimizer._settings.values[self.name].current()
+        return optimizer._settings.current(self.name)
 
     def serialize(self, optimizer: "Host") -> Any:
-        value = optimizer._settings.values[self.name].current()
+        value = optimizer._settings.current(self.name)
         if isinstance(value, Schedule):
             return keras.optimizers.schedules.serialize(value)
         if callable(value):
@@ -159,6 +168,31 @@ class Hyper(Argument):
         return saved
 
 
+class Clip(Hyper):
+    """A limit of clipping. Turning it on or off needs a new step, no state."""
+
+    def __init__(self) -> None:
+        check = dataclasses.replace(checks.NON_NEGATIVE, largest=math.inf)
+        super().__init__(check, switch=True)
+
+    def __set__(self, optimizer: "Host", value: Any) -> None:
+        settings = optimizer._settings
+        if settings.sealed and not is_off(value):
+            others = {k: settings.values[k] for k in CLIPS if k != self.name}
+            on = {k: x.given for k, x in others.items() if not x.is_off}
+            check_one_clip(on | {self.name: value})
+        super().__set__(optimizer, value)
+
+
+def check_one_clip(clips: Mapping[str, Any]) -> None:
+    if sum(value is not None for value in clips.values()) > 1:
+        given = ", ".join(f"{name}={value}" for name, value in clips.items())
+        raise ValueError(
+            "Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be "
+            f"set. Received: {given}"
+        )
+
+
 class LearningRate(Hyper):
     """As in Keras, this one is a variable from the start and reads as one."""
 
@@ -166,7 +200,7 @@ class LearningRate(Hyper):
         source = optimizer._settings.values.get(self.name)
         if source and isinstance(source.given, Schedule):
             if not callable(value):
-                raise _schedule_in_the_way(self.name, value)
+                raise schedule_in_the_way(self.name, value)
         super().__set__(optimizer, value)
         source = optimizer._settings.values[self.name]
         wide = keras.config.floatx() == "float64"
@@ -182,135 +216,6 @@ class LearningRate(Hyper):
         return source.variable
 
 
-class Source:
-    """Where the step finds one hyperparameter."""
-
-    def __init__(self, argument: Hyper) -> None:
-        self.argument = argument
-        self.given: Any = None
-        self.variable: Variable | None = None
-        self.is_function = False
-        self.is_adopted = False  # The variable is the user's.
-        self.is_pinned_off = False  # The step was built without the feature.
-        self.is_reassigned = False
-
-    @property
-    def variable_fits(self) -> bool:
-        """Whether a later number may go into the present variable."""
-        return self.variable is not None and not self.is_adopted
-
-    @property
-    def is_off(self) -> bool:
-        return is_off(self.given)
-
-    def check_assignment(self, value: Any, in_use: bool) -> None:
-        name = self.argument.name
-        if self.is_function and value is not self.given:
-            raise _schedule_in_the_way(name, value)
-        if self.is_pinned_off and not is_off(value):
-            raise _too_late(name, "it was off and needs new state", value)
-        if self.argument.switch and is_off(value) and not self.is_off:
-            raise _too_late(name, "it cannot be turned off", value)
-        if callable(value) and value is not self.given and in_use:
-            raise ValueError(
-                f"`{name}` can only be assigned a number once a step has run: "
-                "a compiled step would go on reading the old one. Create a "
-                f"new optimizer. Received: {name}={value!r}"
-            )
-
-    def assign(self, value: Any) -> None:
-        if isinstance(value, keras.Variable):
-            if self.variable is None:
-                self.variable, self.is_adopted = value, True
-                self.given = value
-                return
-            value = _number_in(value)
-        self.is_function = callable(value)
-        if self.variable is not None and not self.is_function:
-            self.is_reassigned = True
-            self._write(value)
-        self.given = value
-
-    def materialize(self, optimizer: "Host", dtype: str) -> None:
-        """Gives a number its variable, among the optimizer's variables."""
-        if self.is_adopted:
-            optimizer._own(self.variable)
-        elif self.variable is None and not self.is_function:
-            self.variable = optimizer.add_variable(
-                (), dtype=dtype, name=self.argument.name
-            )
-            with BACKEND.eagerly():
-                self._write(self.given)
-
-    def current(self) -> Any:
-        """What was given, unless the variable has been changed since."""
-        if self.is_function or self.variable is None:
-            return self.given
-        if not BACKEND.is_readable(self.variable):
-            return self.given
-        number = _number_in(self.variable)
-        if not isinstance(self.given, keras.Variable):
-            expected = self._stored(self.given)
-            if number in (expected, float(np.float32(expected))):
-                return self.given
-        return number
-
-    def restore_variable(self) -> None:
-        """Puts what was given back into the variable."""
-        if self.variable_fits and not self.is_function:
-            self._write(self.given)
-
-    def call(self, step: Variable) -> Any:
-        if isinstance(self.given, Schedule):
-            return BACKEND.scheduled(self.given, step)
-        return self.given()
-
-    def evaluate(self, step: Variable, dtype: str) -> Scalar:
-        value = self.call(step) if self.is_function else self.variable
-        return cast(BACKEND.scalar(value, dtype), dtype)
-
-    def constant(self, dtype: str) -> float:
-        """The number that a variable of `dtype` would hold."""
-        return float(np.asarray(self._stored(self.current()), dtype))
-
-    def _stored(self, value: Any) -> float:
-        return self.argument.named.get(value, value)
-
-    def _write(self, value: Any) -> None:
-        assert self.variable is not None
-        shape = tuple(self.variable.shape)
-        BACKEND.assign(self.variable, np.full(shape, self._stored(value)))
-
-
-class Settings:
-    """The values of one optimizer's arguments, hidden from Keras's tracking."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.sealed = False  # The optimizer is built.
-        self.in_use = False  # A step has run or has been traced.
-        # Hyperparameters that have been on. At 0 they still keep their state.
-        self.keeps_state_for: set[str] = set()
-
-    def sources(self) -> dict[str, Source]:
-        return {k: v for k, v in self.values.items() if isinstance(v, Source)}
-
-    def assigned(self) -> dict[str, Any]:
-        """What a weight file holds of the arguments.
-
-        As in Keras, a file brings its learning rate, and other arguments are
-        the constructor's. Only what the run itself changed wins.
-        """
-        return {
-            name: source.current()
-            for name, source in self.sources().items()
-            if not source.is_function
-            if source.is_reassigned
-            or source.is_adopted
-            or name == "learning_rate"
-        }
-
-
 class Host(internals.KerasOptimizer):
     """An optimizer, as far as its arguments know it."""
 
@@ -318,19 +223,17 @@ class Host(internals.KerasOptimizer):
 
     def _take_over(self, assigned: Mapping[str, Any]) -> None:
         """Sets the arguments that a file has `assigned`, where they fit."""
-        for name, source in self._settings.sources().items():
+        settings = self._settings
+        for name, source in settings.sources().items():
             value = assigned.get(name, source.given)
             keeps_shape = source.is_off == is_off(value) or not (
                 source.is_pinned_off or source.argument.switch
             )
             if name in assigned and keeps_shape and not source.is_function:
                 if is_off(value) and not source.is_off and not self.built:
-                    self._settings.keeps_state_for.add(name)
-                setattr(self, name, value)
-                self._settings.values[name].is_reassigned = True
-            else:
-                # `LossScaleOptimizer` has just loaded it by position.
-                source.restore_variable()
+                    settings.keeps_state_for.add(name)
+                source.argument.__set__(self, value)
+                settings.values[name].is_reassigned = True
 
 
 def declared(cls: type) -> dict[str, Argument]:
@@ -364,16 +267,6 @@ def _as_lists(value: Any) -> Any:
     return value
 
 
-def is_off(value: Any) -> bool:
-    return value is None or (checks.is_number(value) and value == 0)
-
-
-def _number_in(tensor: Any) -> float:
-    if not isinstance(tensor, np.ndarray):
-        tensor = keras.ops.convert_to_numpy(tensor)
-    return float(tensor.item())
-
-
 def _takes_no_argument(function: Any) -> bool:
     try:
         inspect.signature(function).bind()
@@ -382,22 +275,3 @@ def _takes_no_argument(function: Any) -> bool:
     except ValueError:  # Some built-ins have no signature.
         pass
     return True
-
-
-def _too_late(name: str, why: str, value: Any) -> ValueError:
-    return ValueError(
-        f"`{name}` cannot take this value once the optimizer is built: {why}. "
-        f"Pass it to the constructor. Received: {name}={value!r}"
-    )
-
-
-class ScheduleError(TypeError, ValueError):
-    """A `TypeError` as in Keras; a `ValueError` as other refused values."""
-
-
-def _schedule_in_the_way(name: str, value: Any) -> ScheduleError:
-    return ScheduleError(
-        f"`{name}` is a schedule or a callable, so it cannot be assigned. To "
-        "use `ReduceLROnPlateau` or `LearningRateScheduler`, create the "
-        f"optimizer with a number. Received: {name}={value!r}"
-    )

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from collections.abc import Mapping
-from collections.abc import Sequence
 
 from keras import ops
 
@@ -15,12 +14,19 @@ from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
 from keras_optim._step import average
 from keras_optim._step.update import Update
 from keras_optim._tensors import cast
+from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
 from keras_optim._types import State
 from keras_optim._types import Tensor
+
+NO_STEPS = (
+    "No step can be taken inside `averaged_weights()`: it would be lost when "
+    "the weights come back."
+)
 
 
 def has_own_point(rule: type[Rule]) -> bool:
@@ -30,22 +36,27 @@ def has_own_point(rule: type[Rule]) -> bool:
 
 @contextlib.contextmanager
 def swapped_in(
-    store: Store,
-    parameters: Sequence[Parameter],
-    config: StepConfig,
-    values: Mapping[str, Scalar],
+    store: Store, plan: Plan, values: Mapping[str, Scalar]
 ) -> Iterator[None]:
     """Holds those weights in the model, and then puts the others back."""
+    parameters = [p for p in plan.parameters if not p.is_frozen]
     originals = [ops.copy(store.read(p.weight)) for p in parameters]
+    calls = int(to_numpy(plan.counters.iterations))
     try:
         for parameter in parameters:
             if not parameter.is_overwritten:
-                point = _evaluation_point(store, parameter, config, values)
+                point = _evaluation_point(store, parameter, plan.config, values)
                 store.write(parameter.weight, cast(point, parameter.dtype))
         yield
     finally:
         for parameter, original in zip(parameters, originals):
             store.write(parameter.weight, original)
+    # A step that was compiled earlier runs without asking the optimizer.
+    if int(to_numpy(plan.counters.iterations)) != calls:
+        raise RuntimeError(
+            f"{NO_STEPS} The weights are those from before the block, but the "
+            "optimizer's state has moved on."
+        )
 
 
 def overwrite(store: Store, parameter: Parameter) -> None:

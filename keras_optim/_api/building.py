@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Sequence
 
 import keras
 from keras import ops
 
+from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.kernel import Gradient
@@ -52,17 +54,42 @@ def check_weights(candidates: Candidates) -> None:
 def check_plan(plan: Plan) -> None:
     """Runs the user's code on zeros, so that it cannot fail within a step."""
     for parameter in plan.parameters:
-        if parameter.constraint is not None:
-            _check_constraint(parameter)
+        check_constraint(parameter)
     alike = grouped(plan.parameters, lambda p: (p.recipe.name, p.view, p.dtype))
     for parameter, *_ in alike:
         _check_declarations(parameter, plan.config)
-        if not type(parameter.rule).__module__.startswith("keras_optim."):
+        is_own = type(parameter.rule).__module__.startswith("keras_optim.")
+        if parameter.size and not is_own:
             BACKEND.try_out(functools.partial(_update, parameter, plan.config))
 
 
-def _check_constraint(parameter: Parameter) -> None:
-    result = parameter.constraint(ops.cast(parameter.weight, parameter.working))
+def warn_of_low_bits(plan: Plan) -> None:
+    rules = {
+        p.route.rule: p.rule.low_bit_fault
+        for p in plan.parameters
+        if p.rule.low_bit_fault
+        and any(f.is_dithered for f in p.formats.values())
+    }
+    for name, fault in rules.items():
+        warnings.warn(
+            f"Low-bit state does not suit the rule {name!r} with these "
+            f"arguments: {fault}. Use `state_dtype='float32'`, for the "
+            "optimizer or in the `options` of a `Group`.",
+            stacklevel=2,
+        )
+
+
+def check_counts(config: StepConfig) -> None:
+    micro_batches = config.gradient_accumulation_steps or 1
+    for name in ("ema_update_frequency", "ema_overwrite_frequency"):
+        check = checks.count_or_off(1, (2**31 - 1) // micro_batches)
+        check(name, getattr(config, name))
+
+
+def check_constraint(parameter: Parameter) -> None:
+    if (constraint := parameter.weight.constraint) is None:
+        return
+    result = constraint(ops.cast(parameter.weight, parameter.working))
     if shape_of(result) != parameter.shape:
         raise ValueError(
             f"The constraint of '{parameter.route.path}' must keep its shape, "
@@ -87,6 +114,10 @@ def _check_declarations(parameter: Parameter, config: StepConfig) -> None:
         problem = "has the scope 'row', so slots must have the weight's rows"
     elif rule.owns_decay and config.weight_decay_mode == "cautious":
         problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
+    elif isinstance(rule, OrthogonalRule) and checks.diverges(
+        rule.coefficients
+    ):
+        problem = "has `coefficients` under which singular values pass 10"
     if problem:
         raise ValueError(f"{name} {problem}.")
 

@@ -1,6 +1,7 @@
 """`rules.check`: what every optimizer must do, tried on small weights."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -63,7 +64,9 @@ def check(optimizer: type[Optimizer], **arguments: Any) -> None:
     failures = []
     for name, trial in trials.items():
         try:
-            trial()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Low-bit state does not suit")
+                trial()
         except Exception as error:  # A user's rule may fail in any way.
             failures.append((f"- {name}: {error}", error))
     if failures:

@@ -18,17 +18,15 @@ from keras_optim._api import summary
 from keras_optim._api.arguments import Hyper
 from keras_optim._api.arguments import Option
 from keras_optim._api.saving import Saveable
+from keras_optim._api.sources import CLIPS
 from keras_optim._api.steps import Steps
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import RULES
 from keras_optim._routing.group import Group
 from keras_optim._routing.group import check_groups
 from keras_optim._routing.route import Record
-from keras_optim._routing.router import FALLBACK
-from keras_optim._routing.router import Router
 from keras_optim._routing.selection import Candidates
 from keras_optim._routing.selection import Selection
-from keras_optim._saving import checkpoint
 from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.parameter import Parameter
@@ -37,7 +35,6 @@ from keras_optim._tensors import to_numpy
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
-_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 _DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
 
@@ -75,11 +72,11 @@ class Optimizer(Saveable):
     learning_rate = settings.LearningRate(checks.NON_NEGATIVE)
     weight_decay = Hyper(checks.NON_NEGATIVE, named={None: 0.0})
     gradient_scale = Hyper(checks.FINITE, 1.0)
-    clipnorm = Hyper(checks.NON_NEGATIVE, switch=True)
-    clipvalue = Hyper(checks.NON_NEGATIVE, switch=True)
-    global_clipnorm = Hyper(checks.NON_NEGATIVE, switch=True)
+    clipnorm = settings.Clip()
+    clipvalue = settings.Clip()
+    global_clipnorm = settings.Clip()
     loss_scale_factor = Option(checks.optional(checks.POSITIVE))
-    gradient_accumulation_steps = Option(checks.count_or_off(2))
+    gradient_accumulation_steps = Option(checks.count_or_off(2, 2**30))
     use_ema = Option(checks.flag, False)
     ema_momentum = Hyper(checks.UP_TO_ONE, 0.99)
     ema_overwrite_frequency = Option(checks.count_or_off(1))
@@ -96,6 +93,12 @@ class Optimizer(Saveable):
             raise TypeError(
                 f"{type(self).__name__} has no rule. Decorate the class with "
                 "`@rules.register(name, rule)`."
+            )
+        if type(self).update_step is not Optimizer.update_step:
+            raise TypeError(
+                f"{type(self).__name__} overrides `update_step`, which is "
+                "never called here: all weights are updated together. Write "
+                "its arithmetic as a rule, with `keras_optim.rules`."
             )
         model = arguments.pop("model", None)
         if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
@@ -114,17 +117,15 @@ class Optimizer(Saveable):
         for key, argument in declared.items():
             argument.__set__(self, arguments.get(key, argument.default))
         self._check_combination()
-        rules = [
-            self._rule_name,
-            FALLBACK,
-            *(g.rule for g in self.groups if g.rule),
-        ]
+        rate = self._settings.values["learning_rate"]
+        if not rate.is_function:
+            with BACKEND.eagerly():
+                self._settings.first_rate = rate.current()
         for group in self.groups:
-            recipes.check_options(group, rules)
+            recipes.check_options(group, self._rule_names())
         self.skipped_steps = self.add_variable(
             (), dtype="int", name="skipped_steps"
         )
-        BACKEND.save_as_int32(self.skipped_steps)
         self._gradient_norm = self.add_variable(
             (), dtype="float32", name="gradient_norm"
         )
@@ -178,8 +179,9 @@ class Optimizer(Saveable):
             if not self.built:  # Entering `build` has a cost on torch.
                 self.build(trainable_variables)
         parameters = self._parameters_for(trainable_variables, len(grads))
+        if self._setup.is_swapped:
+            raise RuntimeError(averaging.NO_STEPS)
         self._built_steps("apply()").apply(grads, parameters, skip)
-        self._settings.in_use = True
 
     def stateless_apply(
         self,
@@ -216,7 +218,10 @@ class Optimizer(Saveable):
             *zip(own, optimizer_variables),
         ]
         with keras.StatelessScope(mapping) as scope:
-            self.apply(grads, weights, skip=skip)
+            # A subclass may have overridden `apply` with Keras's signature.
+            self.apply(
+                grads, weights, **({} if skip is None else {"skip": skip})
+            )
         value_of = scope.get_current_value
         return list(map(value_of, weights)), list(map(value_of, own))
 
@@ -300,7 +305,7 @@ class Optimizer(Saveable):
         >>> with optimizer.averaged_weights():
         ...     pass  # Evaluate or export the model here.
         """
-        rules = [self._rule_name, *(g.rule for g in self.groups if g.rule)]
+        rules = self._rule_names()
         has_points = any(averaging.has_own_point(RULES[x]) for x in rules)
         if not (self.use_ema or has_points):
             raise ValueError(
@@ -310,14 +315,15 @@ class Optimizer(Saveable):
         if self._steps is None:
             yield
             return
-        plan = self._steps.plan
-        with averaging.swapped_in(
-            BACKEND.store(),
-            [p for p in plan.parameters if not p.is_frozen],
-            plan.config,
-            {} if self.use_ema else self._steps.values(),
-        ):
-            yield
+        values = {} if self.use_ema else self._steps.values()
+        was_swapped, self._setup.is_swapped = self._setup.is_swapped, True
+        try:
+            with averaging.swapped_in(
+                BACKEND.store(), self._steps.plan, values
+            ):
+                yield
+        finally:
+            self._setup.is_swapped = was_swapped
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Ends a run: puts the averages into `var_list`, and reports skips."""
@@ -330,6 +336,17 @@ class Optimizer(Saveable):
                 averaging.overwrite(BACKEND.store(), parameters[index])
         if BACKEND.is_readable(self.skipped_steps):
             self._report_skips()
+            self._settings.undo_zeroing()
+        if (
+            missed := self._settings.is_traced
+            and self._steps.with_new_constraint()
+        ):
+            warnings.warn(
+                f"The constraint of '{missed[0].route.path}' was set after the "
+                "step had been compiled, and has not been applied. Call "
+                "`model.compile` again, with this same optimizer.",
+                stacklevel=2,
+            )
 
     def _build(self, weights: list[Variable], dtype: str) -> None:
         setup, sources = self._setup, self._settings.sources()
@@ -347,43 +364,30 @@ class Optimizer(Saveable):
         replicas = BACKEND.replicas(setup.model)
         kernels = BACKEND.kernels(plan, self.fast_path, replicas)
         building.check_plan(plan)
-        paired = setup.pending.pair(plan) if setup.pending else None
+        building.warn_of_low_bits(plan)
 
         # Nothing can be wrong from here on.
         for source in sources.values():
             source.materialize(self, dtype)
-            source.is_pinned_off |= source.argument.switch and source.is_off
+            if source.argument.switch and source.argument.name not in CLIPS:
+                source.is_pinned_off |= source.is_off
         with BACKEND.creating_constants():
             plan.allocate(self.add_variable, BACKEND)
-        if paired is not None:
-            checkpoint.restore(plan, paired)
+        pending = setup.pending
         setup.let_go()
         self.groups = [
             group._selecting(group._selection.without_objects())
             for group in self.groups
         ]
-        on = {
-            k: x for k, x in sources.items() if not (k in _CLIPS and x.is_off)
-        }
-        self._keep(_steps=Steps(kernels, on | functions, replicas))
+        self._keep(_steps=Steps(kernels, self._settings, functions, replicas))
         self._settings.sealed = True
         self._mark_built(weights)
-
-    def _router(self) -> Router:
-        return Router(
-            self._rule_name,
-            self.groups,
-            self._setup.undecayed,
-            self.exclude_layers,
-            not self.exclude_embeddings,
-            BACKEND.unwrap(self._setup.model),
-        )
+        if pending is not None:
+            self._load_pending(pending)
 
     def _step_config(self) -> StepConfig:
-        sources = self._settings.sources()
-        clip = next((name for name in _CLIPS if not sources[name].is_off), None)
         names = [field.name for field in dataclasses.fields(StepConfig)]
-        options: dict[str, Any] = {"clip": clip}
+        options: dict[str, Any] = {"clip": self._settings.clip()}
         options |= {k: getattr(self, k) for k in names if k != "clip"}
         return StepConfig(**options)
 
@@ -419,15 +423,8 @@ class Optimizer(Saveable):
         return self.hosted_rates(rule, values | {"learning_rate": 1.0})[0]
 
     def _check_combination(self) -> None:
-        clips = {name: getattr(self, name) for name in _CLIPS}
-        if sum(value is not None for value in clips.values()) > 1:
-            given = ", ".join(
-                f"{name}={value}" for name, value in clips.items()
-            )
-            raise ValueError(
-                "Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can "
-                f"be set. Received: {given}"
-            )
+        settings.check_one_clip({name: getattr(self, name) for name in CLIPS})
+        building.check_counts(self._step_config())
 
     def _report_skips(self) -> None:
         total = int(to_numpy(self.skipped_steps))

@@ -13,13 +13,14 @@ from keras_optim import _checks as checks
 from keras_optim._api import arguments
 from keras_optim._api.arguments import Argument
 from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Source
+from keras_optim._api.sources import Source
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Rule
 from keras_optim._routing.group import Group
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
 from keras_optim._state.parameter import Recipe
+from keras_optim._tensors import maximum
 from keras_optim._types import Scalar
 
 _RATES = ("learning_rate", "weight_decay")
@@ -173,6 +174,8 @@ class RuleOptions:
                 hypers[name] = values[f"{self._recipe}:{name}"]
             else:
                 hypers[name] = self._own[name].constant(self._dtype)
+            if argument.floor is not None:
+                hypers[name] = maximum(hypers[name], argument.floor)
         return hypers
 
 

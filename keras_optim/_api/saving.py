@@ -1,157 +1,277 @@
-"""The part of an optimizer that Keras's saving calls."""
+"""The part of an optimizer that saves, loads and resets its state."""
 
-import dataclasses
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_optim._api import arguments
+from keras_optim import _keras_internals as internals
 from keras_optim._api import building
-from keras_optim._api.recipes import RuleHost
-from keras_optim._api.steps import Steps
+from keras_optim._api.configs import Configurable
 from keras_optim._backends import BACKEND
-from keras_optim._routing.route import Route
-from keras_optim._routing.router import Router
-from keras_optim._routing.selection import Candidates
-from keras_optim._routing.selection import Selection
 from keras_optim._saving import checkpoint
-from keras_optim._saving import saved_routes
+from keras_optim._saving import keras_checkpoint
+from keras_optim._saving import restoring
+from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import Checkpoint
+from keras_optim._saving.checkpoint import Saved
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
-from keras_optim._saving.saved_routes import SavedRoutes
+from keras_optim._state import keys
 from keras_optim._state.plan import Counters
+from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
 
-
-@dataclasses.dataclass
-class Setup:
-    """What has come before build, which Keras must neither track nor save.
-
-    Attributes:
-        model: The argument of that name.
-        undecayed: From `exclude_from_weight_decay`.
-        saved_routes: From a config.
-        pending: State from a file.
-        fingerprint: That of the arguments that routing went by.
-    """
-
-    model: Any
-    undecayed: Selection = Selection()
-    saved_routes: SavedRoutes | None = None
-    pending: Checkpoint | None = None
-    fingerprint: str = ""
-
-    def routes(self, router: Router, candidates: Candidates) -> list[Route]:
-        """The saved routes if they still hold, and else new ones."""
-        self.fingerprint = router.fingerprint()
-        for saved in (self.pending and self.pending.routes, self.saved_routes):
-            if isinstance(saved, SavedRoutes):
-                if routes := saved.reuse(self.fingerprint, candidates.named):
-                    return routes
-        return router.route(candidates)
-
-    def let_go(self) -> None:
-        self.model = self.saved_routes = self.pending = None
-        self.undecayed = self.undecayed.without_objects()
+_EXTRA = "extra."
 
 
-class Saveable(RuleHost):
-    """Writes and reads the config and the state."""
+class Saveable(Configurable):
+    """Takes over from a file what fits, and says what does not."""
 
-    _setup: Setup
-    _steps: Steps | None
-    _reported_skips: int
-    _gradient_norm: Variable
-    skipped_steps: Variable
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        is_ours = cls.__module__.startswith("keras_optim.")
+        if is_ours or (build := vars(cls).get("build")) is None:
+            return
 
-    def __init__(self, name: str | None, model: Any) -> None:
-        self._keep(
-            _settings=arguments.Settings(),
-            _setup=Setup(model),
-            _steps=None,
-            _reported_skips=0,
-        )
-        super().__init__(name)
+        @functools.wraps(build)
+        def build_and_load(self: Saveable, *args: Any, **kwargs: Any) -> Any:
+            result = build(self, *args, **kwargs)
+            with BACKEND.eagerly():
+                self._load_extras()
+            return result
+
+        cls.build = build_and_load
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state, by key."""
-        arrays, routes = {}, None
+        saved = Checkpoint({}, None, {}, self._run())
         if self._steps is not None:
-            arrays, routes = (
-                checkpoint.arrays_of(self._steps.plan),
-                self._routes(),
-            )
-        elif (pending := self._setup.pending) is not None:
-            arrays, routes = pending.arrays, pending.routes
-        saved = Checkpoint(arrays, routes, self._settings.assigned())
+            saved.arrays = checkpoint.arrays_of(self._steps.plan)
+            saved.routes = self._routes()
+        elif (pending := self._setup.pending) and pending.arrays:
+            saved = copy.copy(pending)
+        saved.assigned = self._settings.assigned()
         saved.write(store, self._counters())
+        extras = self._setup.extras or map(to_numpy, self._extras())
+        for i, array in enumerate(extras):
+            store[f"{_EXTRA}{i}"] = array
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state now, or keeps it until the optimizer is built."""
         arrays = {key: np.asarray(store[key]) for key in list(store.keys())}
+        count = sum(key.startswith(_EXTRA) for key in arrays)
+        extras = [arrays.pop(f"{_EXTRA}{i}") for i in range(count)]
         if checkpoint.MANIFEST in arrays and "0" not in arrays:
-            self._load(Checkpoint.parse(arrays))
+            saved = Checkpoint.parse(arrays)
         elif arrays:
-            has_rate = not self._settings.values["learning_rate"].is_function
-            name = type(self).__name__
-            self._load(KerasCheckpoint(arrays, name, self._rule_name, has_rate))
+            saved = KerasCheckpoint(arrays, self._rule_name)
+        else:
+            return
+        with BACKEND.eagerly():
+            self._load(saved)
+            self._setup.extras = extras if saved.arrays else []
+            self._load_extras()
 
-    def get_config(self) -> dict[str, Any]:
-        """The arguments, and the resolved routing once there is one."""
-        declared, routes = arguments.declared(type(self)), self._routes()
-        sources = self._settings.sources()
-        paused = [
-            k for k in self._settings.keeps_state_for if sources[k].is_off
-        ]
-        return {
-            "name": self.name,
-            **{key: x.serialize(self) for key, x in declared.items()},
-            "format_version": saved_routes.FORMAT_VERSION,
-            "excluded_from_weight_decay": self._setup.undecayed.to_config(),
-            **({"keeps_state_for": sorted(paused)} if paused else {}),
-            "resolved_routing": routes.to_config() if routes else None,
-        }
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes the values of `variables`, or of those of Keras's class.
 
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: Any = None
-    ) -> Any:
-        """The inverse of `get_config`. It also takes a Keras class's config."""
-        config = dict(config)
-        saved_routes.check_version(config.pop("format_version", 1))
-        undecayed = config.pop("excluded_from_weight_decay", None)
-        routes = config.pop("resolved_routing", None)
-        paused = config.pop("keeps_state_for", ())
-        for key, argument in arguments.declared(cls).items():
-            if key in config:
-                config[key] = argument.deserialize(config[key], custom_objects)
-        optimizer = cls(**config)
-        optimizer._settings.keeps_state_for.update(paused)
-        if undecayed:
-            optimizer._setup.undecayed = Selection.from_config(undecayed)
-        if routes:
-            optimizer._setup.saved_routes = SavedRoutes.from_config(routes)
-        return optimizer
+        As in Keras, the only hyperparameter that this sets is the rate.
+        """
+        if self._steps is None:
+            raise ValueError(
+                "`set_weights()` needs a built optimizer. Call "
+                "`optimizer.build(trainable_variables)` first."
+            )
+        arrays = [np.array(to_numpy(x)) for x in weights]
+        pairs = list(zip(self.variables, arrays))
+        misfit = next((x for x in pairs if shape_of(x[0]) != x[1].shape), None)
+        theirs = KerasCheckpoint(
+            {str(i): x for i, x in enumerate(arrays)}, self._rule_name
+        )
+        if len(arrays) != len(self.variables) and theirs.fits(self._steps.plan):
+            theirs.is_announced = False
+            self._load(theirs)
+        elif misfit or len(arrays) > len(self.variables):
+            where = misfit and (
+                f" '{misfit[0].path}' has the shape {shape_of(misfit[0])}, and "
+                f"its value {misfit[1].shape}."
+            )
+            raise ValueError(
+                f"These {len(arrays)} values are neither those of this "
+                f"optimizer's {len(self.variables)} variables nor those of "
+                f"Keras's class with the same arguments.{where or ''}"
+            )
+        else:
+            self._set_variables(pairs)
+
+    def reset_state(self) -> None:
+        """Returns state and counters to their start. Hyperparameters stay.
+
+        Example:
+
+        >>> AdamW().reset_state()
+        """
+        with BACKEND.eagerly():
+            self._setup.pending, self._setup.extras = None, []
+            if self._steps is not None:
+                with building.precision(self._steps.plan.dtype):
+                    restoring.restore(self._steps.plan, [])
+            self._set_counters(dict.fromkeys(Counters._fields, 0))
+            self._settings.undo_zeroing()
+
+    def _prepare_variable(self, variable: Variable) -> None:
+        if variable.name.endswith(("skipped_steps", keys.HAS_AVERAGE)):
+            BACKEND.save_as_int32(variable)
 
     def _load(self, saved: Checkpoint) -> None:
-        with BACKEND.eagerly():
-            if self._steps is None:
-                self._setup.pending = saved
-            else:
-                plan = self._steps.plan
-                with building.precision(plan.dtype):
-                    checkpoint.restore(plan, saved.pair(plan))
-            saved.restore_counters(self._counters())
-            self._take_over(saved.assigned)
-            self._keep(_reported_skips=int(to_numpy(self.skipped_steps)))
-
-    def _routes(self) -> SavedRoutes | None:
+        settings = self._settings
+        settings.undo_loading_by_position(saved.assigned.get("learning_rate"))
+        saved.adapt(self._run(), self._rule_names(), self.built)
         if self._steps is None:
-            return self._setup.saved_routes
-        return SavedRoutes.of(self._steps.plan, self._setup.fingerprint)
+            self._setup.pending = saved
+        else:
+            self._restore(saved, saved.pair(self._steps.plan))
+        self._set_counters(saved.counters(self._run().micro_batches))
+        self._take_over(saved.assigned)
+        if saved.run is not None and saved.is_same_run:
+            rate = saved.run.rates.get("learning_rate")
+            settings.first_rate = (
+                rate if isinstance(rate, float) else settings.first_rate
+            )
+        saved.announce()
 
-    def _counters(self) -> Counters:
-        return Counters(
-            self._call_counter(), self.skipped_steps, self._gradient_norm
+    def _load_pending(self, saved: Checkpoint) -> None:
+        """At build it is too late to refuse a file, so a conflict warns."""
+        assert self._steps is not None
+        before = saved.counters(self._run().micro_batches)
+        try:
+            paired = saved.pair(self._steps.plan)
+        except checkpoint.Conflict as conflict:
+            paired = []
+            saved.discard(str(conflict).partition(" To load")[0])
+        self._restore(saved, paired)
+        after = saved.counters(self._run().micro_batches)
+        if after != before:
+            self._set_counters(after)
+        saved.announce()
+
+    def _restore(self, saved: Checkpoint, paired: list[Saved]) -> None:
+        assert self._steps is not None
+        plan = self._steps.plan
+        apart = restoring.on_other_clocks(plan, paired)
+        if apart and self._settings.is_traced:
+            paired = [x._replace(clock={}).without_slots() for x in paired]
+            saved.notes.append(
+                "The file has moments for only some of the weights, and a step "
+                "with one bias correction for all has been compiled, so all "
+                "start fresh. Load before the first step to keep them."
+            )
+        elif apart:
+            with BACKEND.beside(plan.counters.iterations):
+                for members in apart:
+                    with BACKEND.creating_constants():
+                        plan.split_clock(members, self.add_variable)
+            self._steps.forget()
+        with building.precision(plan.dtype):
+            restoring.restore(plan, paired)
+
+    def _set_counters(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            BACKEND.assign(getattr(self._counters(), name), value)
+        self._keep(_reported_skips=int(to_numpy(self.skipped_steps)))
+
+    def _set_variables(self, pairs: list[tuple[Variable, np.ndarray]]) -> None:
+        sources = self._settings.sources().items()
+        names = {id(x.variable): k for k, x in sources if k != "learning_rate"}
+        kept = []
+        for variable, value in pairs:
+            if id(variable) not in names:
+                BACKEND.assign(variable, value)
+            elif not np.allclose(value, to_numpy(variable), atol=0):
+                kept.append(f"`{names[id(variable)]}`")
+        self._set_counters({})
+        if kept and any(x.any() for v, x in pairs if id(v) in names):
+            warnings.warn(
+                f"The values hold another {', '.join(kept)}. `set_weights` "
+                "leaves hyperparameters as they are, but for the rate.",
+                stacklevel=3,
+            )
+
+    def _run(self) -> runs.Run:
+        """What tells a file of this run from one of another."""
+        sources = self._settings.sources()
+        rate = sources["learning_rate"]
+        given = {name: source.given for name, source in sources.items()}
+        for place, group in enumerate(self.groups):
+            given |= {
+                f"groups[{place}].{k}": x for k, x in group.options.items()
+            }
+        if not rate.is_function:
+            given["learning_rate"] = self._settings.first_rate
+        return runs.Run(
+            self._rule_name,
+            runs.rates_of(given),
+            self.gradient_accumulation_steps or 1,
+            None if rate.is_function else rate.current(),
         )
+
+    def _extras(self) -> list[Variable]:
+        """The variables that a subclass has added."""
+        sources = self._settings.sources().values()
+        known = [*self._counters(), *(source.variable for source in sources)]
+        known += self._steps.plan.state() if self._steps else []
+        ours = set(map(id, known))
+        return [v for v in self.variables if id(v) not in ours]
+
+    def _load_extras(self) -> None:
+        extras, saved = self._extras(), self._setup.extras
+        if not saved or (len(extras) < len(saved) and self._may_add_extras()):
+            return
+        self._setup.extras = []
+        if list(map(shape_of, extras)) != [x.shape for x in saved]:
+            warnings.warn(
+                f"The file holds {len(saved)} variables of a subclass, which "
+                f"do not fit the {len(extras)} that {type(self).__name__} "
+                "adds. Those are left as they are.",
+                stacklevel=2,
+            )
+            return
+        for variable, value in zip(extras, saved):
+            BACKEND.assign(variable, value)
+
+    def _may_add_extras(self) -> bool:
+        return hasattr(type(self).build, "__wrapped__") and not (
+            type(self).build.__module__.startswith("keras_optim.")
+        )
+
+
+def load_wrapper(wrapper: Any, store: Any, load: Callable[..., None]) -> None:
+    """Loads Keras's `LossScaleOptimizer`, if it wraps one of ours.
+
+    Keras's own `load` goes by position. It would drop the loss scale when the
+    count of variables differs, and else overwrite the hyperparameters. The
+    inner optimizer has a group of its own in the file.
+    """
+    inner, keys = wrapper.inner_optimizer, set(store.keys())
+    if not isinstance(inner, Saveable):
+        load(wrapper, store)
+        return
+    first = [np.asarray(store[k]) for k in "01234" if k in keys]
+    if not keras_checkpoint.is_of_wrapper(first):
+        inner.load_own_variables(store)
+    # An unbuilt wrapper has saved the inner optimizer's rate in that place.
+    elif len(first) == 5 and (first[3] >= 1 or len(keys) > 6):
+        if wrapper.built:
+            BACKEND.assign(wrapper.step_counter, first[2])
+            BACKEND.assign(wrapper.dynamic_scale, first[3])
+        else:
+            wrapper.initial_scale = float(first[3])
+
+
+internals.route_wrapper_loading(load_wrapper)

@@ -1,11 +1,15 @@
 """Turns one call of `apply` into a step's inputs, and runs that step."""
 
+import dataclasses
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optim._api.arguments import Source
+from keras_optim._api import building
 from keras_optim._api.building import precision
+from keras_optim._api.sources import CLIPS
+from keras_optim._api.sources import Settings
+from keras_optim._api.sources import Source
 from keras_optim._backends import BACKEND
 from keras_optim._backends.base import Runner
 from keras_optim._contracts.rule import OrthogonalRule
@@ -26,15 +30,25 @@ class Steps:
 
     Args:
         kernels: The optimizer's.
-        sources: Where each hyperparameter's value is found.
+        settings: The optimizer's.
+        functions: The schedules and callables that groups have set.
         replicas: The devices that are known to run the same step.
     """
 
     def __init__(
-        self, kernels: Kernels, sources: Mapping[str, Source], replicas: Any
+        self,
+        kernels: Kernels,
+        settings: Settings,
+        functions: Mapping[str, Source],
+        replicas: Any,
     ) -> None:
         self.kernels, self.plan = kernels, kernels.plan
-        self.sources, self.replicas = sources, replicas
+        self.settings, self.replicas = settings, replicas
+        self.sources = settings.sources() | dict(functions)
+        self._maxima = {
+            p.index for p in self.plan.parameters if p.is_overwritten
+        }
+        self._empty = {p.index for p in self.plan.parameters if not p.size}
         self._steps: dict[Any, tuple[Step, Runner]] = {}
         self._latest: Step | None = None
 
@@ -43,9 +57,16 @@ class Steps:
     ) -> None:
         plan = self.plan
         with precision(plan.dtype):
+            self._follow_assignments()
             found = gradients.collect(BACKEND, grads, parameters)
+            for index in self._empty:
+                found.pop(index, None)
+            if not found:
+                return
             skip = None if skip is None else gradients.skip_flag(skip)
-            found, skip = BACKEND.sum_over_replicas(found, skip, self.replicas)
+            found, skip = BACKEND.sum_over_replicas(
+                found, skip, self.replicas, self._maxima
+            )
             prepared, has_bad_index = gradients.prepare(
                 BACKEND, found, plan.parameters, plan.config.accumulates
             )
@@ -55,17 +76,34 @@ class Steps:
                 [i for i, g in found.items() if isinstance(g, SparseRows)],
             )
             run(Inputs(prepared, self.values(), skip, has_bad_index))
+        self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
+
+    def forget(self) -> None:
+        """Drops all that was bound to the plan, which has changed."""
+        self.kernels = dataclasses.replace(self.kernels)
+        self._steps, self._latest = {}, None
+
+    def with_new_constraint(self) -> list[Parameter]:
+        parameters = self.plan.parameters
+        return [
+            p for p in parameters if p.constraint is not p.weight.constraint
+        ]
 
     def values(self) -> dict[str, Scalar]:
         """Each hyperparameter's, for the next step."""
         calls, dtype = self.plan.counters.iterations, self.plan.dtype
-        return {k: x.evaluate(calls, dtype) for k, x in self.sources.items()}
+        values = {k: x.evaluate(calls, dtype) for k, x in self.sources.items()}
+        values = self.settings.unless_zeroed(values)
+        unused = set(CLIPS) - {self.plan.config.clip}
+        return {k: x for k, x in values.items() if k not in unused}
 
     def describe(self) -> str:
         """The path of the latest step, or else of one for all weights."""
         kernels, parameters = self.kernels, self.plan.parameters
         with precision(self.plan.dtype), BACKEND.eagerly():
-            unfrozen = [p.index for p in parameters if not p.is_frozen]
+            unfrozen = [
+                p.index for p in parameters if p.size and not p.is_frozen
+            ]
             step = self._latest or self._step_for(unfrozen, [], [])[0]
         notes = [kernels.describe([kernel.label for _, kernel in step.updates])]
         iterations = dict.fromkeys(
@@ -77,6 +115,18 @@ class Steps:
         if iterations and kernels.replicas:
             notes.append(f"shared between {len(kernels.replicas)} devices")
         return ", ".join(notes)
+
+    def _follow_assignments(self) -> None:
+        """Takes up constraints and clipping that were set after build."""
+        plan, changed = self.plan, self.with_new_constraint()
+        clip = self.settings.clip()
+        if changed or clip != plan.config.clip:
+            for parameter in changed:
+                building.check_constraint(parameter)
+            for parameter in changed:
+                parameter.constraint = parameter.weight.constraint
+            plan.config = dataclasses.replace(plan.config, clip=clip)
+            self.forget()
 
     def _step_for(
         self, present: list[int], tables: list[int], indexed: list[int]

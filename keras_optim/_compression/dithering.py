@@ -21,6 +21,9 @@ NOISE_MASK = 2**codes.FRACTION_BITS - 1
 # Odd strides near irrational fractions of 2^21. Time has the golden ratio's,
 # which spreads the noise that one entry sees most evenly.
 _ROW, _COLUMN, _TIME, _STREAM = 1_583_093, 1_195_043, 1_296_111, 868_669
+_SMALLEST_SCALE = 2.0**-100
+# An outlier is this far above the scale, with so many others for each.
+_OUTLIER, _RARITY = 2.0**14, 15.0
 
 
 class Noise(NamedTuple):
@@ -81,6 +84,20 @@ def from_sfp(stored: Tensor, scale: Tensor, root: bool) -> Tensor:
     return x * x if root else x
 
 
+def without_outliers(gradient: Tensor, scale: Tensor) -> Tensor:
+    """Clips rare entries that would take the range from all of their scale.
+
+    `scale` is that of the second moment so far. Where many entries are far
+    above it, the gradient has grown, and nothing is clipped.
+    """
+    limit = _OUTLIER * ops.where(scale > _SMALLEST_SCALE, scale, 1.0)
+    size = ops.abs(gradient)
+    votes = ops.where(size > per_row(limit, size), -_RARITY, ops.sign(size))
+    votes = ops.sum(votes, tuple(range(len(scale.shape), len(size.shape))))
+    limit = per_row(ops.where(votes >= 0, limit, math.inf), size)
+    return ops.clip(gradient, -limit, limit)
+
+
 def scale_for(peak: Tensor) -> Tensor:
     """The smallest power of two that brings `peak` into the format's range.
 
@@ -88,5 +105,5 @@ def scale_for(peak: Tensor) -> Tensor:
     keep their value when the scale does.
     """
     return ops.maximum(
-        floor_power_of_two(peak * (2 / codes.LARGEST)), 2.0**-100
+        floor_power_of_two(peak * (2 / codes.LARGEST)), _SMALLEST_SCALE
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Sized
 from typing import Any
 from typing import TypeVar
@@ -76,8 +77,12 @@ class Backend:
         gradients: dict[int, Any],
         skip: Tensor | None,
         replicas: Sized | None,
+        maxima: Container[int],
     ) -> tuple[dict[int, Any], Tensor | None]:
-        """Sums what the engine leaves per replica. Any replica may skip."""
+        """Sums what the engine leaves per replica. Any replica may skip.
+
+        Of the gradients with an index in `maxima`, the largest is taken.
+        """
         return gradients, skip
 
     def is_mutable(self, tensor: Tensor) -> bool:
@@ -90,6 +95,14 @@ class Backend:
     def is_readable(self, variable: Variable) -> bool:
         """Whether Python can get the value of `variable` now."""
         return True
+
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether a step on `variable` is being compiled, and not run."""
+        return False
+
+    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
+        """A vector of the type of `like`, at no cost to a step."""
+        return np.array(numbers, dtype_of(like))
 
     def scalar(self, value: Any, dtype: str) -> Scalar:
         """A hyperparameter's value, from a number, tensor or variable."""

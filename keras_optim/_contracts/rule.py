@@ -124,6 +124,13 @@ class Rule:
         clock: Scalars that `tick` advances once per update, and their start.
         shared_clock: Whether one clock serves all weights. If not, each counts
             the updates in which it had a gradient.
+        largest_gradient: A step is skipped if the norm of a clipped gradient
+            is above this. The default leaves room for squares in float32.
+        holds_rate: Whether the state depends on the learning rate. It is then
+            not loaded into an optimizer with another rate.
+        optional_slots: Those whose presence does not change what the others
+            mean. If a file lacks or adds any other, all start fresh.
+        low_bit_fault: What goes wrong with state in 8 or 16 bits, if anything.
         keras_order: The slots as Keras's class of this name saves them: tuple
             by tuple, and within one by weight. None if there is no such class.
 
@@ -144,6 +151,10 @@ class Rule:
     owns_decay = False
     clock: Mapping[str, float] = {}
     shared_clock = True
+    largest_gradient = 1e18
+    holds_rate = True
+    optional_slots: tuple[str, ...] = ()
+    low_bit_fault: str | None = None
     keras_order: tuple[tuple[str, ...], ...] | None = None
 
     def __init__(self, options: Options) -> None:

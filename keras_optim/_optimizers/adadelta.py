@@ -15,6 +15,8 @@ from keras_optim.rules import checks
 
 class AdadeltaRule(rules.Rule):
     scope = "entry"
+    holds_rate = False
+    low_bit_fault = "rounding feeds back into the step, which grows too large"
     keras_order = (("velocity", "delta_velocity"),)
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
@@ -56,7 +58,7 @@ class Adadelta(rules.Optimizer):
     """
 
     rho = rules.Hyper(checks.UP_TO_ONE)
-    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE, floor=1e-37)
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from keras_optim.rules import checks
 
 class AdagradRule(rules.Rule):
     scope = "entry"
+    holds_rate = False
     keras_order = (("accumulator",),)
 
     def __init__(self, options: rules.Options) -> None:
@@ -32,7 +33,7 @@ class AdagradRule(rules.Rule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[Tensor, State]:
-        h = state["accumulator"] + gradient * gradient
+        h = rules.saturate(state["accumulator"] + gradient * gradient)
         step = hyper.learning_rate * gradient / ops.sqrt(h + hyper.epsilon)
         return step, {"accumulator": h}
 
@@ -54,7 +55,7 @@ class Adagrad(rules.Optimizer):
     """
 
     initial_accumulator_value = rules.Option(checks.NON_NEGATIVE)
-    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE, floor=1e-37)
 
     def __init__(
         self,

@@ -16,6 +16,8 @@ from keras_optim.rules import checks
 
 class AdamRule(rules.Rule):
     scope = "entry"
+    holds_rate = False
+    optional_slots = ("max_velocity",)
     clock = {"beta_1_power": 1.0, "beta_2_power": 1.0}
     keras_order = (("momentum", "velocity"), ("max_velocity",))
 
@@ -100,7 +102,7 @@ class Adam(rules.Optimizer):
 
     beta_1 = rules.Hyper(checks.BELOW_ONE)
     beta_2 = rules.Hyper(checks.BELOW_ONE)
-    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE, floor=1e-19)
     amsgrad = rules.Option(checks.flag)
     epsilon_mode = rules.Option(checks.one_of("hat", "paper"))
     use_global_beta_pow = rules.Option(checks.flag)

@@ -23,17 +23,16 @@ _ADAMS = ("adam", "adamw")
 
 
 class MuonRule(rules.OrthogonalRule):
+    largest_gradient = 1e33
+    holds_rate = False
+    optional_slots = ("neuron_velocity",)
+
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
         self.nesterov, self.normuon = options.nesterov, options.normuon
         self.scaling, self.rms_rate = options.scale, options.rms_rate
-        self.dtype, table = options.ns_dtype, options.ns_coefficients
-        if table == "classic":
-            row = (options.muon_a, options.muon_b, options.muon_c)
-            table = (row,) * options.ns_steps
-        elif table == "polar_express":
-            table = muon_coefficients.polar_express(options.ns_steps)
-        self.coefficients = table
+        self.dtype = options.ns_dtype
+        self.coefficients = muon_coefficients.chosen(options)
         self.after_slots = ("neuron_velocity",) if self.normuon else ()
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
@@ -121,7 +120,7 @@ class Muon(rules.Optimizer):
         muon_a: With `muon_b` and `muon_c`, the `"classic"` coefficients.
         adam_lr_ratio: Multiplies the AdamW part's learning rate.
         momentum: In [0, 1).
-        ns_steps: The number of Newton-Schulz iterations.
+        ns_steps: The number of Newton-Schulz iterations, up to 1,000.
         nesterov: Whether to use Nesterov's momentum.
         rms_rate: The update's root mean square under `scale="match_rms"`.
             `None` leaves the orthogonal matrix unscaled.
@@ -167,7 +166,7 @@ class Muon(rules.Optimizer):
     muon_a = rules.Option(checks.FINITE)
     muon_b = rules.Option(checks.FINITE)
     muon_c = rules.Option(checks.FINITE)
-    ns_steps = rules.Option(checks.integer(1))
+    ns_steps = rules.Option(checks.integer(1, 1000))
     ns_coefficients = rules.Option(muon_coefficients.check)
     ns_dtype = rules.Option(_check_ns_dtype)
     rms_rate = rules.Option(checks.optional(checks.POSITIVE))
@@ -210,6 +209,7 @@ class Muon(rules.Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**rules.passed(locals()))
+        muon_coefficients.chosen(self)
 
     @classmethod
     def hosted_name(cls, rule: str, name: str) -> str:

@@ -31,6 +31,22 @@ def polar_express(steps: int) -> Coefficients:
     return tuple((rows + [_POLAR_EXPRESS[-1]] * steps)[:steps])
 
 
+def chosen(options: Any) -> Coefficients:
+    """The table that Muon's arguments name. It raises if that diverges."""
+    table, name = options.ns_coefficients, "ns_coefficients"
+    given = table
+    if table == "classic":
+        given = (options.muon_a, options.muon_b, options.muon_c)
+        table, name = (given,) * options.ns_steps, "muon_a, muon_b, muon_c"
+    elif table == "polar_express":
+        table = polar_express(options.ns_steps)
+    if checks.diverges(table):
+        raise checks.invalid(
+            name, "such that singular values in [0, 1] stay below 10", given
+        )
+    return table
+
+
 def check(name: str, value: Any) -> str | Coefficients:
     """Accepts a table's name or a list of triples."""
     if isinstance(value, str) and value in ("classic", "polar_express"):

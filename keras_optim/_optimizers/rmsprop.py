@@ -15,12 +15,18 @@ from keras_optim.rules import checks
 
 class RMSpropRule(rules.Rule):
     scope = "entry"
+    optional_slots = ("momentum",)
     keras_order = (("velocity",), ("momentum",), ("mean",))
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
-        self.has_momentum = options.uses("momentum")
+        self.has_momentum = self.holds_rate = options.uses("momentum")
         self.centered = options.centered
+        if self.centered:
+            self.low_bit_fault = (
+                "rounding the mean adds to the variance, which shrinks the "
+                "step where gradients are steady"
+            )
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
         slots = {"velocity": rules.Slot("squared")}
@@ -79,7 +85,7 @@ class RMSprop(rules.Optimizer):
 
     rho = rules.Hyper(checks.UP_TO_ONE)
     momentum = rules.Hyper(checks.UP_TO_ONE)
-    epsilon = rules.Hyper(checks.POSITIVE)
+    epsilon = rules.Hyper(checks.POSITIVE, floor=1e-37)
     centered = rules.Option(checks.flag)
 
     def __init__(

@@ -17,6 +17,7 @@ from keras_optim.rules import checks
 class RowwiseAdagradRule(rules.Rule):
     scope = "row"
     lazy = True
+    holds_rate = False
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
@@ -34,9 +35,9 @@ class RowwiseAdagradRule(rules.Rule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[Tensor, State]:
-        h = state["accumulator"] + _row_sums(
-            gradient * gradient, view
-        ) / math.prod(view.shape[1:])
+        squares = _row_sums(gradient * gradient, view)
+        h = state["accumulator"] + squares / math.prod(view.shape[1:])
+        h = rules.saturate(h)
         rate = hyper.learning_rate / (ops.sqrt(h) + hyper.epsilon)
         return view.per_row(rate) * gradient, {"accumulator": h}
 
@@ -74,7 +75,7 @@ class RowwiseAdagrad(rules.Optimizer):
     >>> optimizer = RowwiseAdagrad(0.05, max_norm=1.0)
     """
 
-    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE, floor=1e-19)
     initial_accumulator_value = rules.Option(checks.NON_NEGATIVE)
     max_norm = rules.Hyper(checks.NON_NEGATIVE, switch=True)
 

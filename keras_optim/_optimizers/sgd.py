@@ -13,6 +13,8 @@ from keras_optim.rules import checks
 
 class SGDRule(rules.Rule):
     scope = "entry"
+    largest_gradient = 1e30
+    optional_slots = ("momentum",)
     keras_order = (("momentum",),)
 
     def __init__(self, options: rules.Options) -> None:

@@ -17,11 +17,12 @@ _SIDES = ("left", "right")
 
 class SOAPRule(rules.Rule):
     scope = "matrix"
+    holds_rate = False
     clock = {"beta_1_power": 1.0, "beta_2_power": 1.0, "phase": 0.0}
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
-        self.frequency = options.precondition_frequency
+        self.frequency = float(min(options.precondition_frequency, 2**31))
         self.max_size = options.max_precondition_dim
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
@@ -184,7 +185,7 @@ class SOAP(rules.Optimizer):
 
     beta_1 = rules.Hyper(checks.BELOW_ONE)
     beta_2 = rules.Hyper(checks.BELOW_ONE)
-    epsilon = rules.Hyper(checks.NON_NEGATIVE)
+    epsilon = rules.Hyper(checks.NON_NEGATIVE, floor=1e-19)
     precondition_frequency = rules.Option(checks.integer(1))
     max_precondition_dim = rules.Option(checks.integer(0))
 

@@ -7,6 +7,7 @@ import keras
 from keras import layers
 
 from keras_optim import _keras_internals as internals
+from keras_optim._routing import by_module
 from keras_optim._routing import by_name
 from keras_optim._routing import heads
 from keras_optim._routing import roles
@@ -35,9 +36,16 @@ def classify(model: keras.Layer, weights: Sequence[Variable]) -> list[Role]:
     for i, weight in enumerate(weights):
         if result[i].reason != "router" and id(weight) in owners:
             result[i] = _role(owners[id(weight)], named[i]) or result[i]
+    wrappers = [
+        x for x in owners.values() if isinstance(x, layers.TorchModuleWrapper)
+    ]
+    wrappers = list({id(x): x for x in wrappers}.values())
+    result = _with_modules(weights, result, wrappers)
     found = heads.find(model)
     if found is None:
-        return by_name.guess_head(named, result, "the model cannot be traced")
+        return _guess_head(
+            weights, result, wrappers, "the model cannot be traced"
+        )
     for i, weight in enumerate(weights):
         is_lora = named[i].name.startswith("lora_")
         if (
@@ -49,6 +57,40 @@ def classify(model: keras.Layer, weights: Sequence[Variable]) -> list[Role]:
                 result[i], kind=Kind.OTHER, reason="output head"
             )
     return result
+
+
+def classify_without_model(weights: Sequence[Variable]) -> list[Role]:
+    """By name, but for the weights of torch modules, which have none."""
+    wrappers = internals.torch_wrappers_of(weights)
+    found = by_name.classify([Named.of(weight) for weight in weights])
+    found = _with_modules(weights, found, wrappers)
+    return _guess_head(weights, found, wrappers, "pass `model=` if not")
+
+
+def _with_modules(
+    weights: Sequence[Variable],
+    found: Sequence[Role],
+    wrappers: Sequence[keras.Layer],
+) -> list[Role]:
+    known = {k: x for w in wrappers for k, x in by_module.classify(w).items()}
+    return [known.get(id(weight), x) for weight, x in zip(weights, found)]
+
+
+def _guess_head(
+    weights: Sequence[Variable],
+    found: Sequence[Role],
+    wrappers: Sequence[keras.Layer],
+    why: str,
+) -> list[Role]:
+    """The last linear module of a wrapper counts as a Dense layer."""
+    last = {key for wrapper in wrappers for key in by_module.head(wrapper)}
+    named = [
+        Named("module/kernel", (1, 1))
+        if id(weight) in last and len(weight.shape) > 1
+        else Named.of(weight)
+        for weight in weights
+    ]
+    return by_name.guess_head(named, found, why)
 
 
 def _role(layer: keras.Layer, weight: Named) -> Role | None:

@@ -157,4 +157,6 @@ def _splits(value: Any) -> int | list[int] | None:
         raise checks.invalid(
             "splits", "a count or a list of sizes, all > 0", value
         )
+    if checks.is_integer(value):
+        checks.integer(1, 2**16)("splits", value)
     return int(value) if checks.is_integer(value) else [int(n) for n in sizes]

@@ -8,6 +8,7 @@ import keras
 from keras import layers
 
 from keras_optim import _keras_internals as internals
+from keras_optim._routing import by_module
 
 CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 TRANSPOSED = (
@@ -72,6 +73,9 @@ class _Walk:
         outputs = internals.graph_outputs(layer)
         if outputs is not None:
             return outputs
+        if isinstance(layer, layers.TorchModuleWrapper):
+            self.heads |= by_module.head(layer)
+            return []
         if type(layer).__module__.startswith("keras."):
             return []  # Normalisation, attention, recurrence, a table.
         outputs = _trace(layer, *internals.arguments_of(call))

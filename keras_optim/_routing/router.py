@@ -13,7 +13,6 @@ import keras
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.view import MatrixView
 from keras_optim._routing import by_layer
-from keras_optim._routing import by_name
 from keras_optim._routing.group import Group
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Named
@@ -102,10 +101,7 @@ class Router:
     def _roles(self, candidates: Candidates) -> list[Role]:
         if self.model is not None:
             return by_layer.classify(self.model, candidates.weights)
-        found = by_name.classify(candidates.named)
-        return by_name.guess_head(
-            candidates.named, found, "pass `model=` if not"
-        )
+        return by_layer.classify_without_model(candidates.weights)
 
     def _undecayed(self, candidates: Candidates) -> set[int]:
         chosen = self.undecayed.by_saved_paths(candidates)
@@ -142,6 +138,8 @@ class Router:
                 _is_on_matrices(fields["rule"]) and role.kind is Kind.VECTOR
             ):
                 rule, reason = fields["rule"], fields["reason"]
+        if 0 in weight.shape and _is_on_matrices(rule):
+            rule, reason = FALLBACK, "it has no entries"
         return Route(
             weight.path,
             rule,

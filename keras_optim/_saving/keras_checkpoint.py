@@ -1,6 +1,6 @@
 """State that one of Keras's own optimizers saved, which goes by position."""
 
-import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from keras_optim._saving.checkpoint import MANIFEST
 from keras_optim._saving.checkpoint import Arrays
 from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.checkpoint import Saved
+from keras_optim._saving.runs import Run
 from keras_optim._state import keys
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
@@ -24,47 +25,84 @@ class KerasCheckpoint(Checkpoint):
 
     Args:
         arrays: By position.
-        name: That of the optimizer's class.
-        rule: That of its rule.
-        has_rate: Whether its learning rate is a variable.
+        rule: The name of the optimizer's rule.
     """
 
-    def __init__(
-        self, arrays: Arrays, name: str, rule: str, has_rate: bool
-    ) -> None:
+    def __init__(self, arrays: Arrays, rule: str) -> None:
         rest = [arrays[str(i)] for i in range(len(arrays)) if str(i) in arrays]
+        rest = rest[4:] if is_of_wrapper(rest) else rest
         counts = {"iterations": rest.pop(0)} if rest else {}
-        super().__init__(counts | arrays, None, {})
-        if has_rate and rest and rest[0].shape == ():
-            self.assigned["learning_rate"] = float(rest.pop(0))
-        if MANIFEST in arrays:
-            self.assigned = Checkpoint.parse(self.arrays).assigned
-        self._rest, self._name, self._rule = rest, name, rule
+        super().__init__(counts | arrays, None, {}, None)
+        if rest and rest[0].shape == ():
+            self.assigned["learning_rate"] = float(rest[0])
+        self.arrays.pop(MANIFEST, None)
+        self._rest, self._rule = rest, rule
+        self.is_announced = True
 
-    def pair(self, plan: Plan) -> list[Saved]:
-        places = self._places(plan)
-        shapes = [array.shape for array in self._rest]
-        if places is None or [p.shape for p, _ in places] != shapes:
-            if shapes:
-                warnings.warn(
-                    "The file holds the state of another optimizer, which "
-                    f"does not fit {self._name}. Only the step count and the "
-                    "learning rate are loaded.",
-                    stacklevel=2,
-                )
+    def adapt(self, ours: Run, rules: Sequence[str], is_built: bool) -> None:
+        rate = self.assigned.get("learning_rate")
+        self._ours = ours
+        if is_built:
+            return
+        self.assigned = {}
+        if None in (ours.rate, rate) or np.float32(ours.rate) != np.float32(
+            rate
+        ):
+            theirs = "a schedule" if rate is None else f"learning_rate={rate:g}"
+            self._keep_compiled_rate(ours, f"{theirs}, from Keras's class", {})
+        if not self.arrays:
+            self._rest = []
+            self.notes.append("To resume, build the optimizer before loading.")
+
+    def fits(self, plan: Plan) -> bool:
+        return self._by_weight(plan) is not None
+
+    def _found(self, plan: Plan) -> list[Saved]:
+        if not self.arrays:
             return []
-        saved: dict[int, Arrays] = {p.index: {} for p in plan.parameters}
-        for (parameter, key), array in zip(places, self._rest):
-            saved[parameter.index][key] = array.astype(parameter.working)
+        if (saved := self._by_weight(plan)) is None:
+            self.discard(
+                "The file holds the state of another optimizer, or of one with "
+                "other arguments or weights."
+            )
+            return []
+        if self.is_announced and any(saved.values()):
+            self.notes.append(
+                "The file does not name its optimizer. Its state has the "
+                f"layout of Keras's {self._rule!r}, and is taken for that."
+            )
+        if self.is_announced:
+            self._note_rate(self._ours)
         calls = int(self.arrays.get("iterations", 0))
         updates = calls // (plan.config.gradient_accumulation_steps or 1)
-        flags = {keys.HAS_AVERAGE: np.asarray(int(updates > 0))}
+        flag = np.asarray(int(updates > 0))
+        flags = {keys.HAS_AVERAGE: flag, keys.HAS_STARTED: flag}
+        self.arrays |= {
+            f"{i}.{keys.ACCUMULATOR}": own[keys.ACCUMULATOR]
+            for i, own in saved.items()
+            if keys.ACCUMULATOR in own
+        }
         return [
-            Saved(
-                p, p.rule.from_keras(saved[p.index]) | flags, _clock(p, updates)
-            )
+            Saved(p, _as_ours(p, saved[p.index]) | flags, _clock(p, updates))
             for p in plan.parameters
         ]
+
+    def _by_weight(self, plan: Plan) -> dict[int, Arrays] | None:
+        """The arrays of each weight, if they can be of Keras's class."""
+        if (places := self._places(plan)) is None:
+            return None
+        rest = self._rest
+        if len(rest) == len(places) + 1 and rest[0].shape == ():
+            rest = rest[1:]
+        if [p.shape for p, _ in places] != [array.shape for array in rest]:
+            return None
+        saved: dict[int, Arrays] = {p.index: {} for p in plan.parameters}
+        for (parameter, key), array in zip(places, rest):
+            format_ = parameter.formats.get(key)
+            if format_ and format_.slot.kind == "squared" and (array < 0).any():
+                return None
+            saved[parameter.index][key] = array.astype(parameter.working)
+        return saved
 
     def _places(self, plan: Plan) -> list[tuple[Parameter, str]] | None:
         """The weight and the key of each array that Keras's class saves."""
@@ -80,6 +118,20 @@ class KerasCheckpoint(Checkpoint):
             for key in together
             if _has(parameter, key, plan.config)
         ]
+
+
+def is_of_wrapper(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether they start as those of `LossScaleOptimizer`, whose rate is 0."""
+    kinds = ["float" in x.dtype.name for x in arrays[:4] if x.shape == ()]
+    return kinds == [False, True, False, True] and bool(arrays[1] == 0)
+
+
+def _as_ours(parameter: Parameter, arrays: Arrays) -> Arrays:
+    return (
+        arrays
+        if parameter.is_overwritten
+        else parameter.rule.from_keras(arrays)
+    )
 
 
 class _Arguments(Hypers):

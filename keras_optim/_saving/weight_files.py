@@ -71,10 +71,13 @@ def save_weights(
     layout = [_parts(i, weight, dtype) for i, weight in enumerate(weights)]
     checksums = [0] * len(weights)
     with atomic.replacing(pathlib.Path(path)) as file:
-        file.write(_header(layout, dtype, checksums))
+        start = file.write(_header(layout, dtype, checksums))
+        offsets = _offsets(layout)
         for i in _progress(weights):
-            for array in _encode(weights[i], layout[i], dtype):
+            arrays = _encode(weights[i], layout[i], dtype)
+            for part, array in zip(layout[i], arrays):
                 data = _bytes_of(array)
+                file.seek(start + offsets[part.key][0])
                 file.write(data)
                 checksums[i] = zlib.crc32(data, checksums[i])
         file.seek(0)
@@ -139,6 +142,16 @@ def _parts(index: int, weight: Variable, dtype: str) -> list[_Part]:
     return [_Part(key, "uint8", shape), _Part(f"{key}:scale", "float32", ())]
 
 
+def _offsets(layout: Sequence[Sequence[_Part]]) -> dict[str, tuple[int, int]]:
+    """The widest types come first, so that every tensor is aligned."""
+    sizes = {p: np.dtype(p.dtype).itemsize for parts in layout for p in parts}
+    offsets, end = {}, 0
+    for part in sorted(sizes, key=lambda part: -sizes[part]):
+        start, end = end, end + math.prod(part.shape) * sizes[part]
+        offsets[part.key] = start, end
+    return offsets
+
+
 def _header(
     layout: Sequence[Sequence[_Part]], dtype: str, checksums: Sequence[int]
 ) -> bytes:
@@ -153,16 +166,12 @@ def _header(
         "crc32": " ".join(f"{checksum:08x}" for checksum in checksums),
     }
     header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
+    offsets = _offsets(layout)
     for part in (part for parts in layout for part in parts):
-        start, end = (
-            end,
-            end + math.prod(part.shape) * np.dtype(part.dtype).itemsize,
-        )
         header[part.key] = {
             "dtype": _TYPE_NAMES[part.dtype],
             "shape": part.shape,
-            "data_offsets": [start, end],
+            "data_offsets": offsets[part.key],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -177,6 +186,12 @@ def _encode(
         raise ValueError(
             f"Weight '{weight.path}' holds NaN or infinity, which 'sfp8' "
             "cannot store. Nothing was saved."
+        )
+    stored = "float32" if len(parts) == 2 else parts[0].dtype
+    if _overflows(values, stored):
+        raise ValueError(
+            f"Weight '{weight.path}' holds values too large for {dtype!r}. "
+            "Nothing was saved."
         )
     if len(parts) == 1:
         return [values.astype(parts[0].dtype, copy=False)]
@@ -229,7 +244,24 @@ def _verify(file: Any, weights: Sequence[Variable]) -> list[list[str]]:
             checksum = zlib.crc32(_bytes_of(array), checksum)
         if f"{checksum:08x}" != expected:
             raise _Unfit(f"it is damaged: the checksum of '{own[0]}' is wrong")
+        # The scale is that of the largest code.
+        values = arrays[0] if len(arrays) == 1 else arrays[1] * LARGEST
+        if _overflows(np.asarray(values), dtype_of(weight)):
+            raise _Unfit(
+                f"'{weight.path}' is {dtype_of(weight)} in the model, and the "
+                "file has values too large for that"
+            )
     return keys
+
+
+def _overflows(values: np.ndarray, dtype: str) -> bool:
+    """Whether a finite value would be infinite in `dtype`."""
+    if "float" not in dtype or values.dtype.name == dtype:
+        return False
+    with np.errstate(over="ignore"):
+        return bool(
+            (np.isinf(values.astype(dtype)) & np.isfinite(values)).any()
+        )
 
 
 def _check_fits(

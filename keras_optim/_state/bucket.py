@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     def of(cls, parameter: Parameter) -> "Rates":
         route = parameter.route
         return cls(
-            route.recipe,
+            parameter.recipe.name,
             route.learning_rate_scale,
             route.weight_decay,
             parameter.working,

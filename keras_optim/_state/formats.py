@@ -15,6 +15,7 @@ from keras_optim._state.keys import REMAINDER
 from keras_optim._state.keys import SCALE
 from keras_optim._state.keys import WEIGHT
 from keras_optim._tensors import HALF_TYPES
+from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import round_to
@@ -124,5 +125,6 @@ def encode_weight(exact: Tensor, dtype: str) -> State:
     """The inverse of `decode_weight`."""
     if dtype not in HALF_TYPES:
         return {WEIGHT: exact}
+    exact = ops.clip(exact, -LARGEST[dtype], LARGEST[dtype])
     rounded = round_to(exact, dtype)
     return {WEIGHT: cast(rounded, dtype), REMAINDER: exact - rounded}

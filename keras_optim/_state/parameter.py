@@ -36,6 +36,8 @@ class Recipe:
         state_dtype: How its slots are stored.
         hypers: Picks its hyperparameters from all of the optimizer's.
         clock: The variables of its shared clock, once they are allocated.
+        is_split: Whether it was split from another for weights that a file
+            left at another time. Its name is then its own.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Recipe:
     state_dtype: str | None
     hypers: Callable[[Mapping[str, Scalar]], dict[str, Scalar]]
     clock: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    is_split: bool = False
 
 
 class Parameter:
@@ -64,6 +67,9 @@ class Parameter:
         self.shape, self.size = self.view.shape, self.view.size
         self.dtype = dtype_of(weight)
         self.working = working_dtype(self.dtype)
+        # float64's exponents reach eight times as far.
+        reach = 8 if self.working == "float64" else 1
+        self.largest_gradient = min(self.rule.largest_gradient, 1e38) ** reach
         self.constraint = weight.constraint
         self.was_trainable = weight.trainable
         self.is_overwritten = route.rule == OVERWRITE

@@ -1,5 +1,6 @@
 """The plan made at build: all parameters, and the variables of their state."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 from typing import NamedTuple
@@ -9,9 +10,9 @@ import keras
 
 from keras_optim import _keras_internals as internals
 from keras_optim._contracts.backend import Backend
-from keras_optim._state import keys
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.parameter import Recipe
 from keras_optim._types import Shape
 from keras_optim._types import Variable
 
@@ -48,37 +49,55 @@ class Plan:
 
     def allocate(self, add_variable: AddVariable, backend: Backend) -> None:
         """Creates the state. Checkpoints hold these names and this order."""
-
-        def add(
-            name: str, shape: Shape, dtype: str, start: Any, layout: Any = None
-        ) -> Variable:
-            fill = _Fill(start) if start else keras.initializers.Zeros()
-            variable = add_variable(
-                shape, fill, dtype, layout=layout, name=name
-            )
-            self.starts.append((variable, fill))
-            return variable
-
-        for name, recipe in self.recipes.items():
+        for recipe in self.recipes.values():
             if recipe.rule.shared_clock:
-                for key, start in recipe.rule.clock.items():
-                    path = f"{name.replace('.', '_')}_{key}"
-                    recipe.clock[key] = add(path, (), self.dtype, start)
+                self._add_clock(add_variable, recipe)
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
             for key, shape, dtype, start in parameter.needed_state(self.config):
                 layout = internals.layout_like(parameter.weight, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
                 with backend.beside(parameter.weight):
-                    parameter.state[key] = add(
-                        name, shape, dtype, start, layout
+                    parameter.state[key] = self._add(
+                        add_variable, name, shape, dtype, start, layout
                     )
-                if key == keys.HAS_AVERAGE:
-                    backend.save_as_int32(parameter.state[key])
+
+    def split_clock(
+        self, members: Sequence[Parameter], add_variable: AddVariable
+    ) -> None:
+        """Gives some of a recipe's weights a clock apart from the others'."""
+        old = members[0].recipe
+        name = f"{old.name}.split{len(self.recipes)}"
+        recipe = dataclasses.replace(old, name=name, clock={}, is_split=True)
+        self.recipes[name] = recipe
+        self._add_clock(add_variable, recipe)
+        for parameter in members:
+            parameter.recipe = recipe
 
     def state(self) -> list[Variable]:
         """All variables that the plan has created."""
         return [variable for variable, _ in self.starts]
+
+    def _add_clock(self, add_variable: AddVariable, recipe: Recipe) -> None:
+        for key, start in recipe.rule.clock.items():
+            name = f"{recipe.name.replace('.', '_')}_{key}"
+            recipe.clock[key] = self._add(
+                add_variable, name, (), self.dtype, start
+            )
+
+    def _add(
+        self,
+        add_variable: AddVariable,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        start: Any,
+        layout: Any = None,
+    ) -> Variable:
+        fill = _Fill(start) if start else keras.initializers.Zeros()
+        variable = add_variable(shape, fill, dtype, layout=layout, name=name)
+        self.starts.append((variable, fill))
+        return variable
 
 
 class _Fill(keras.initializers.Initializer):

@@ -15,6 +15,7 @@ from keras_optim._state.keys import REMAINDER
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.passes import Pass
+from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
 from keras_optim._types import State
 from keras_optim._types import Tensor
@@ -60,8 +61,10 @@ def blended(
     momentum = scalars.ema_momentum * cast(flag > 0, parameter.working)
     if parameter.is_overwritten:
         momentum = 0 * momentum
+    blend = momentum * stored[AVERAGE] + (1 - momentum) * weight
+    largest = LARGEST[parameter.working]  # Rounding may pass it.
     return {
-        AVERAGE: momentum * stored[AVERAGE] + (1 - momentum) * weight,
+        AVERAGE: ops.clip(blend, -largest, largest),
         HAS_AVERAGE: ops.ones_like(flag),
     }
 

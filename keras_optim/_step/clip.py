@@ -1,5 +1,7 @@
 """From a raw gradient to the one that the rule sees: scale, clip and decay."""
 
+import math
+
 from keras import ops
 
 from keras_optim._contracts.kernel import Gradient
@@ -9,7 +11,6 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
 from keras_optim._tensors import cast
 from keras_optim._tensors import is_exactly
-from keras_optim._tensors import maximum
 from keras_optim._tensors import times
 from keras_optim._types import Scalar
 from keras_optim._types import State
@@ -18,7 +19,14 @@ from keras_optim._types import Tensor
 
 def factors(norms: Tensor, limit: Scalar) -> Tensor:
     """What brings each of `norms` down to `limit`."""
-    return limit / maximum(norms, limit)
+    return ops.where(norms > limit, limit / norms, 1.0)
+
+
+def limit_of(value: Scalar) -> Scalar:
+    """0 means no limit, also where it comes from a schedule or a checkpoint."""
+    if isinstance(value, float):
+        return value if value > 0 else 1e38
+    return ops.where(value <= 0, 1e38, value)
 
 
 def conditioned(
@@ -35,7 +43,10 @@ def conditioned(
         decay = scalars.hyper["weight_decay"]
         if parameter.route.weight_decay == 0 or is_exactly(decay, 0.0):
             return values
-        total = values + decay * formats.decode_weight(stored)
+        # Only the gradient has been measured, so this part saturates.
+        largest = parameter.largest_gradient / math.sqrt(parameter.size)
+        pull = decay * formats.decode_weight(stored)
+        total = values + ops.clip(pull, -largest, largest)
         return sparse.where_touched(gradient, total, values)
 
     if mode == "decay_then_clip":

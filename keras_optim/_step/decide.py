@@ -36,16 +36,13 @@ class Flags(NamedTuple):
 
 def decide(
     config: StepConfig,
-    norms: Tensor,
+    is_sound: Scalar,
     calls: Tensor,
     skip: Tensor | None,
     has_bad_index: Tensor | None,
 ) -> Flags:
     """`calls` counts the unskipped calls, with this one."""
-    if config.skip_nonfinite:
-        counts = ops.all(ops.isfinite(norms))
-    else:
-        counts = ops.convert_to_tensor(True)
+    counts = ops.convert_to_tensor(is_sound)
     for veto in (skip, has_bad_index):
         if veto is not None:
             counts = counts & ~veto

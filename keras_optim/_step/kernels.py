@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from keras import ops
 
+from keras_optim import _checks as checks
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Kernel
@@ -273,10 +274,15 @@ class Kernels:
         return norms.normalize(stack)
 
     def dtype_for(self, rule: OrthogonalRule, working: str) -> str:
-        """The type to iterate in. Who asks for float64 weights means it."""
+        """The type to iterate in. Who asks for float64 weights means it.
+
+        A table that leaves no room for rounding cannot run in 16 bits.
+        """
         if rule.dtype != "auto":
             return rule.dtype
-        return "float64" if working == "float64" else self.product_dtype
+        if working == "float64" or checks.diverges(rule.coefficients, 2**-7):
+            return working
+        return self.product_dtype
 
     def orthogonalize(
         self, stack: Tensor, coefficients: Coefficients, dtype: str

@@ -27,6 +27,7 @@ class Decision(NamedTuple):
         hypers: Those of each recipe, with its clock advanced.
         scale: Turns a raw gradient into the one that is clipped.
         number: Counts this update, from 1.
+        calls: Counts the unskipped calls, with this one.
         flags: What the call does.
         norms: The norm of each scaled gradient of this call.
         norm: The norm of the whole update's gradients.
@@ -37,6 +38,7 @@ class Decision(NamedTuple):
     hypers: decide.RuleHypers
     scale: Scalar
     number: Tensor
+    calls: Tensor | None = None
     flags: decide.Flags = decide.Flags(None, None)
     norms: Tensor | None = None
     norm: Tensor | None = None
@@ -57,7 +59,7 @@ class Decision(NamedTuple):
         if config.use_ema:
             momentum = self.values["ema_momentum"]
             if config.ema_start_step:
-                is_warm = self.number > config.ema_start_step
+                is_warm = self.number > min(config.ema_start_step, 2**31 - 1)
                 momentum = working(momentum) * cast(is_warm, rates.working)
         return Scalars(
             at_rates(hyper, config, rates),

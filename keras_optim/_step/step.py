@@ -26,13 +26,16 @@ from keras_optim._step import accumulate
 from keras_optim._step import average
 from keras_optim._step import clip
 from keras_optim._step import decide
+from keras_optim._step import limits
 from keras_optim._step import measure
 from keras_optim._step import sparse
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.passes import Pass
 from keras_optim._step.scalars import Decision
 from keras_optim._step.update import Update
+from keras_optim._step.update import restarted
 from keras_optim._tensors import cast
+from keras_optim._tensors import dtype_of
 from keras_optim._tensors import times
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
@@ -86,7 +89,7 @@ class Step:
         others = [
             p
             for p in plan.parameters
-            if p.index not in given and not p.is_frozen
+            if p.size and p.index not in given and not p.is_frozen
         ]
         # An earlier micro-batch may have had the gradient that this one lacks.
         self.absent = others if config.accumulates else []
@@ -158,21 +161,23 @@ class Step:
             else g
             for i, g in inputs.gradients.items()
         }
-        scale = inputs.values["gradient_scale"]
+        values = dict(inputs.values)
+        if config.clip:
+            values[config.clip] = clip.limit_of(values[config.clip])
+        scale = values["gradient_scale"]
         if config.loss_scale_factor:
             scale = scale / config.loss_scale_factor
-        calls = store.read(self.plan.counters.iterations) + 1
+        calls = store.read(self.plan.counters.iterations)
+        calls = limits.rewound(calls, self.plan) + 1
         micro_batches = config.gradient_accumulation_steps
-        decision = Decision(
-            inputs.values,
-            self._ticked(store, inputs.values),
-            scale,
-            calls // micro_batches if micro_batches else calls,
-        )
+        number = calls // micro_batches if micro_batches else calls
+        hypers = self._ticked(store, values, store.scalar(number))
+        decision = Decision(values, hypers, scale, number, calls)
         norms = self.meter(store, gradients, decision.scalars(config))
         norms = times(norms, abs(scale))
+        is_sound = not config.skip_nonfinite or self._is_sound(norms, decision)
         flags = decide.decide(
-            config, norms, calls, inputs.skip, inputs.has_bad_index
+            config, is_sound, calls, inputs.skip, inputs.has_bad_index
         )
         flags, hypers = decide.read(store, config, flags, decision.hypers)
         if flags.has_bad_index is True:
@@ -221,7 +226,11 @@ class Step:
         self._run_if(store, flags.overwrites, self.overwrites, {}, decision)
         counted = cast(ops.convert_to_tensor(flags.counts), "int32")
         store.add(counters.skipped_steps, 1 - counted)
-        store.add(counters.iterations, counted)
+        calls = decision.calls
+        assert calls is not None
+        store.write(
+            counters.iterations, calls + cast(counted - 1, dtype_of(calls))
+        )
 
     def _bind(
         self, make: Callable[..., Pass], parameters: Sequence[Parameter]
@@ -255,8 +264,19 @@ class Step:
             )
             store.when(flag, run, self.stepped)
 
+    def _is_sound(self, norms: Tensor, decision: Decision) -> Tensor:
+        values = decision.values
+        limit = values.get(str(self.config.clip))
+        usable = limits.are_usable(self.config, self.present, norms, limit)
+        scalars = [
+            x
+            for own in (values, *decision.hypers.values())
+            for x in own.values()
+        ]
+        return ops.all(usable) & limits.are_finite(scalars, self.plan.dtype)
+
     def _ticked(
-        self, store: Store, values: dict[str, Scalar]
+        self, store: Store, values: dict[str, Scalar], number: Scalar
     ) -> decide.RuleHypers:
         """Each recipe's hyperparameters, with its shared clock advanced."""
         hypers = {}
@@ -264,6 +284,7 @@ class Step:
             hypers[name] = recipe.hypers(values)
             if recipe.rule.shared_clock:
                 now = {key: store.read(v) for key, v in recipe.clock.items()}
+                now = restarted(recipe.rule, now, number)
                 hypers[name] |= recipe.rule.tick(now, Hypers(hypers[name]))
         return hypers
 

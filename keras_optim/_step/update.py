@@ -6,14 +6,17 @@ from collections.abc import Mapping
 
 from keras import ops
 
+from keras_optim._compression import dithering
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.rule import Scope
 from keras_optim._contracts.view import MatrixView
 from keras_optim._state import formats
 from keras_optim._state.keys import HAS_STARTED
 from keras_optim._state.keys import REMAINDER
+from keras_optim._state.keys import SCALE
 from keras_optim._state.keys import WEIGHT
 from keras_optim._step import accumulate
 from keras_optim._step import average
@@ -24,6 +27,7 @@ from keras_optim._tensors import cast
 from keras_optim._tensors import fits
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import shape_of
+from keras_optim._types import Scalar
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -88,7 +92,15 @@ class Update(Pass):
         self, stored: State, gradient: Gradient, scalars: Scalars
     ) -> Tensor:
         mode = self.config.weight_decay_mode
-        return clip.conditioned(self.parameter, mode, stored, gradient, scalars)
+        values = clip.conditioned(
+            self.parameter, mode, stored, gradient, scalars
+        )
+        if self.parameter.rule.scope != "matrix":
+            for format_ in self.slots.values():
+                if format_.scales and format_.slot.kind == "squared":
+                    scale = stored[format_.key + SCALE]
+                    return dithering.without_outliers(values, scale)
+        return values
 
     def ticked(self, stored: State, scalars: Scalars) -> tuple[Hypers, State]:
         """The rule's `hyper`, and the next value of the weight's own clock."""
@@ -98,6 +110,7 @@ class Update(Pass):
         new = {}
         if parameter.clock:
             now = {name: stored[key] for name, key in parameter.clock.items()}
+            now = restarted(parameter.rule, now, scalars.number)
             values = values | parameter.rule.tick(now, Hypers(values))
             new = {key: values[name] for name, key in parameter.clock.items()}
         if parameter.starts_from_weight:
@@ -189,3 +202,14 @@ class Update(Pass):
         for format_ in self.slots.values():
             yield from format_.keys
         yield from (*self.parameter.clock.values(), HAS_STARTED)
+
+
+def restarted(rule: Rule, clock: State, number: Scalar) -> State:
+    """As in Keras, setting `iterations` to 0 starts bias correction anew."""
+    if isinstance(number, int) and number != 1:
+        return clock
+    is_first = ops.convert_to_tensor(number == 1)
+    return {
+        name: ops.where(is_first, ops.zeros_like(x) + rule.clock[name], x)
+        for name, x in clock.items()
+    }

@@ -7,6 +7,7 @@ import jax
 
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import base
+from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.kernels import JaxKernels
 from keras_optim._backends.jax.store import JaxStore
@@ -64,8 +65,10 @@ class JaxBackend(base.Framework):
             if not isinstance(flag, jax.core.Tracer) and flag:
                 raise ValueError(step.bad_index_message)
             values = [variable.value for variable in step.variables]
-            for i, value in function(values, inputs).items():
-                step.variables[i].assign(value)
+            new = function(values, inputs)
+            with interrupts.deferred():
+                for i, value in new.items():
+                    step.variables[i].assign(value)
 
         return run
 
@@ -77,6 +80,9 @@ class JaxBackend(base.Framework):
         if self.is_purged(variable):
             return False
         return not isinstance(variable.value, jax.core.Tracer)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        return isinstance(variable.value, jax.core.Tracer)
 
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, jax.Array)

@@ -1,11 +1,14 @@
 """TensorFlow: the step on each replica's own variables, under XLA."""
 
+import contextlib
 import functools
+from collections.abc import Container
 from typing import Any
 
 import tensorflow as tf
 
 from keras_optim._backends import base
+from keras_optim._backends import interrupts
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.tensorflow import sharing
 from keras_optim._backends.tensorflow.kernels import TensorFlowKernels
@@ -72,7 +75,10 @@ class TensorFlowBackend(base.Framework):
     def beside(self, weight: Variable) -> Any:
         if tf.distribute.has_strategy():
             return super().beside(weight)
-        return tf.device(replicas.copies(weight)[0].device)
+        first, *others = replicas.copies(weight)
+        if others:
+            return first.distribute_strategy.scope()
+        return tf.device(first.device)
 
     def save_as_int32(self, counter: Variable) -> None:
         # The variable is int64, as TensorFlow keeps int32 ones on the host,
@@ -105,21 +111,36 @@ class TensorFlowBackend(base.Framework):
             key = id(store.copies[id(step.variables[0])])
             if key not in programs:
                 programs[key] = _program(step, store)
-            with self.beside(step.variables[0]):
-                programs[key](inputs)
+            is_eager = tf.executing_eagerly()
+            with (
+                interrupts.deferred() if is_eager else contextlib.nullcontext()
+            ):
+                if tf.distribute.has_strategy():
+                    programs[key](inputs)
+                    return
+                with tf.device(replicas.copies(step.variables[0])[0].device):
+                    programs[key](inputs)
+                replicas.mirror(step.variables)
 
         return run
 
     def sum_over_replicas(
-        self, gradients: dict[int, Any], skip: Tensor | None, devices: Any
+        self,
+        gradients: dict[int, Any],
+        skip: Tensor | None,
+        devices: Any,
+        maxima: Container[int],
     ) -> tuple[dict[int, Any], Tensor | None]:
-        return replicas.sum_gradients(gradients, skip)
+        return replicas.sum_gradients(gradients, skip, maxima)
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable)
 
     def is_readable(self, variable: Variable) -> bool:
         return tf.executing_eagerly()
+
+    def is_tracing(self, variable: Variable) -> bool:
+        return not tf.executing_eagerly()
 
     def scalar(self, value: Any, dtype: str) -> Scalar:
         if isinstance(value, int):

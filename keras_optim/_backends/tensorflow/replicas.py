@@ -1,7 +1,9 @@
 """TensorFlow under `tf.distribute`: every replica runs the step on its copy."""
 
 import contextlib
+from collections.abc import Container
 from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -36,6 +38,13 @@ def own_copy(variable: Variable) -> Any:
     return variable
 
 
+def mirror(variables: Sequence[Variable]) -> None:
+    """Outside a strategy only the first copies take a step. The rest follow."""
+    for first, *others in map(copies, variables):
+        for copy in others:
+            copy.assign(first.read_value())
+
+
 @contextlib.contextmanager
 def without_broadcast() -> Iterator[None]:
     """Lets each worker initialise the variables of the block by itself.
@@ -57,7 +66,7 @@ def without_broadcast() -> Iterator[None]:
 
 
 def sum_gradients(
-    gradients: dict[int, Any], skip: Tensor | None
+    gradients: dict[int, Any], skip: Tensor | None, maxima: Container[int]
 ) -> tuple[dict[int, Any], Tensor | None]:
     context = tf.distribute.get_replica_context()
     if context is None:
@@ -68,7 +77,9 @@ def sum_gradients(
     if context.num_replicas_in_sync == 1:
         return gradients, skip
     dense = {
-        i: g for i, g in gradients.items() if not isinstance(g, SparseRows)
+        i: g
+        for i, g in gradients.items()
+        if not (isinstance(g, SparseRows) or i in maxima)
     }
     # Sums of 16-bit gradients would round, or overflow.
     addends = [
@@ -78,5 +89,10 @@ def sum_gradients(
     sums = context.all_reduce("SUM", addends + votes) if addends + votes else []
     summed = dict(zip(dense, sums))
     for i in sorted(gradients.keys() - dense.keys()):
-        summed[i] = SparseRows(*context.all_gather(list(gradients[i]), axis=0))
+        own = gradients[i]
+        if i in maxima:
+            largest = tf.reduce_max(context.all_gather(own[None], axis=0), 0)
+            summed[i] = tf.reshape(largest, own.shape)
+        else:
+            summed[i] = SparseRows(*context.all_gather(list(own), axis=0))
     return {i: summed[i] for i in gradients}, sums[-1] > 0 if votes else None

@@ -4,6 +4,7 @@ Python looks at a tensor's value only if it is on the CPU, where that is free.
 """
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import keras
@@ -82,7 +83,11 @@ class TorchBackend(base.Framework):
         return on_device.without_waiting(lambda: schedule(step))
 
     def sum_over_replicas(
-        self, gradients: dict[int, Any], skip: Tensor | None, devices: Any
+        self,
+        gradients: dict[int, Any],
+        skip: Tensor | None,
+        devices: Any,
+        maxima: Container[int],
     ) -> tuple[dict[int, Any], Tensor | None]:
         # The backward pass has reduced all gradients but the sharded ones.
         if ranks.is_running():
@@ -93,6 +98,9 @@ class TorchBackend(base.Framework):
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return True
+
+    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
+        return _constants(numbers, like.dtype, like.device)
 
     def scalar(self, value: Any, dtype: str) -> Scalar:
         if isinstance(value, float | int):
@@ -141,6 +149,11 @@ class TorchBackend(base.Framework):
         if values.is_cpu:
             return total.index_add_(0, places, values)
         return total.index_put_((places.long(),), values, accumulate=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _constants(numbers: tuple[float, ...], dtype: Any, device: Any) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 BACKEND = TorchBackend()

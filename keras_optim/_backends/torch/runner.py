@@ -1,6 +1,7 @@
 """Runs a step on the variables' own tensors, or on copies of them."""
 
 from keras_optim import _keras_internals as internals
+from keras_optim._backends import interrupts
 from keras_optim._backends.torch import replicas
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._backends.torch.store import TorchStore
@@ -21,7 +22,8 @@ class Runner:
             is_sharded = any(map(replicas.is_sharded, tensors))
             self.store_class = ShardedStore if is_sharded else TorchStore
         if not internals.in_stateless_scope():
-            self.run(self.store_class(internals.storage_of), inputs)
+            with interrupts.deferred():
+                self.run(self.store_class(internals.storage_of), inputs)
             return
         copies = {id(v): v.value.detach().clone() for v in variables}
         self.run(self.store_class(lambda v: copies[id(v)]), inputs)

@@ -1,0 +1,74 @@
+"""Puts state that has been paired with the weights into their variables."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_optim._backends import BACKEND
+from keras_optim._saving.checkpoint import Arrays
+from keras_optim._saving.checkpoint import Saved
+from keras_optim._state.bucket import grouped
+from keras_optim._state.formats import Format
+from keras_optim._state.keys import SCALE
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
+from keras_optim._tensors import dtype_of
+from keras_optim._tensors import shape_of
+
+
+def on_other_clocks(plan: Plan, paired: list[Saved]) -> list[list[Parameter]]:
+    """Sets of weights that cannot go on sharing their recipe's clock.
+
+    Fresh moments need a fresh bias correction, beside moments that are old.
+    """
+    clocks = {saved.parameter.index: saved.clock for saved in paired}
+
+    def time_of(parameter: Parameter) -> tuple[float, ...]:
+        own = clocks.get(parameter.index, {})
+        starts = parameter.rule.clock.items()
+        return tuple(float(own.get(name, start)) for name, start in starts)
+
+    shared = [p for p in plan.parameters if p.recipe.clock]
+    return [
+        members
+        for alike in grouped(shared, lambda p: p.recipe.name)
+        for members in sorted(grouped(alike, time_of), key=len)[:-1]
+    ]
+
+
+def restore(plan: Plan, paired: list[Saved]) -> None:
+    """Sets all of the plan's state: what is not saved starts fresh."""
+    values: dict[int, Any] = {}
+    for parameter, saved, clock in paired:
+        arrays = dict(saved)
+        for format_ in parameter.formats.values():
+            if format_.key in arrays:
+                arrays |= _converted(format_, arrays, parameter.working)
+        for name, value in clock.items():
+            if name in parameter.clock:
+                arrays[parameter.clock[name]] = value
+            else:
+                values.setdefault(id(parameter.recipe.clock[name]), value)
+        state = parameter.state.items()
+        values |= {id(v): arrays[key] for key, v in state if key in arrays}
+    for variable, fill in plan.starts:
+        if id(variable) in values:
+            BACKEND.assign(variable, values[id(variable)])
+        else:
+            BACKEND.assign(variable, fill(shape_of(variable), variable.dtype))
+
+
+def _converted(ours: Format, arrays: Arrays, working: str) -> dict[str, Any]:
+    """A slot that was saved with another `state_dtype`, in ours."""
+    stored, scale = arrays[ours.key], arrays.get(ours.key + SCALE)
+    scales: Any = None if scale is None else "row" if scale.shape else "tensor"
+    theirs = Format(ours.key, ours.slot, dtype_of(stored), scales)
+    if theirs == ours:
+        return {}
+    tensors = {
+        key: ops.convert_to_tensor(arrays[key], dtype_of(arrays[key]))
+        for key in theirs.keys
+    }
+    return ours.encode(
+        theirs.decode(tensors, working), ops.zeros((), "int32"), 0
+    )
