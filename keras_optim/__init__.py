@@ -1,16 +1,31 @@
 """Fast, exact optimizers for Keras 3 on JAX, TensorFlow and PyTorch."""
 
+import keras as _keras
+from keras.optimizers import Optimizer
+from keras.optimizers import deserialize
+from keras.optimizers import serialize
+
 from keras_optim import callbacks
 from keras_optim import rules
+from keras_optim import schedules
 from keras_optim import sfp
+from keras_optim._api.registration import get
+from keras_optim._api.wrapper import LossScaleOptimizer
 from keras_optim._backends.registry import register_fast_path
 from keras_optim._optimizers.adadelta import Adadelta
+from keras_optim._optimizers.adafactor import Adafactor
 from keras_optim._optimizers.adagrad import Adagrad
 from keras_optim._optimizers.adam import Adam
 from keras_optim._optimizers.adam import AdamW
+from keras_optim._optimizers.adamax import Adamax
+from keras_optim._optimizers.ftrl import Ftrl
+from keras_optim._optimizers.lamb import Lamb
+from keras_optim._optimizers.lion import Lion
 from keras_optim._optimizers.muon import Muon
+from keras_optim._optimizers.nadam import Nadam
 from keras_optim._optimizers.rmsprop import RMSprop
 from keras_optim._optimizers.rowwise_adagrad import RowwiseAdagrad
+from keras_optim._optimizers.schedule_free import ScheduleFreeAdamW
 from keras_optim._optimizers.sgd import SGD
 from keras_optim._optimizers.soap import SOAP
 from keras_optim._routing.group import Group
@@ -21,21 +36,40 @@ from keras_optim._types import SparseRows
 __version__ = "0.1.0"
 
 __all__ = [
-    "SGD",
-    "SOAP",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
+    "Ftrl",
     "Group",
+    "Lamb",
+    "Lion",
+    "LossScaleOptimizer",
     "Muon",
+    "Nadam",
+    "Optimizer",
     "RMSprop",
     "RowwiseAdagrad",
+    "SGD",
+    "SOAP",
+    "ScheduleFreeAdamW",
     "SparseRows",
     "callbacks",
+    "deserialize",
+    "get",
     "load_weights",
     "register_fast_path",
     "rules",
     "save_weights",
+    "schedules",
+    "serialize",
     "sfp",
 ]
+
+if hasattr(_keras.optimizers, "MultiOptimizer"):
+    from keras.optimizers import MultiOptimizer
+    from keras.optimizers import OptimizerMap
+
+    __all__ += ["MultiOptimizer", "OptimizerMap"]

@@ -53,6 +53,7 @@ class Range:
 
 FINITE = Range("a finite number", lambda x: True)
 NON_NEGATIVE = Range("a finite number >= 0", lambda x: x >= 0)
+NON_POSITIVE = Range("a finite number <= 0", lambda x: x <= 0)
 POSITIVE = Range("a finite number > 0", lambda x: x > 0)
 UP_TO_ONE = Range("a number in [0, 1]", lambda x: 0 <= x <= 1)
 # A beta that rounds to 1 in float32 would make bias correction divide by 0.

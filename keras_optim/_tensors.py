@@ -91,6 +91,17 @@ def saturate(x: Tensor) -> Tensor:
     return ops.clip(x, -largest, largest)
 
 
+def norm(x: Tensor) -> Tensor:
+    """The L2 norm of all entries. In float32 it saturates at 1e19.
+
+    Example:
+
+    >>> float(rules.norm(keras.ops.ones((2, 2))))
+    2.0
+    """
+    return ops.sqrt(saturate(ops.sum(x * x)))
+
+
 def branch(
     flag: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]
 ) -> Any:

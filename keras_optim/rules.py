@@ -12,13 +12,16 @@ from keras_optim._contracts.rule import Options
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.rule import Slot
+from keras_optim._contracts.rule import beta_powers
 from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import branch
 from keras_optim._tensors import maximum
+from keras_optim._tensors import norm
 from keras_optim._tensors import saturate
 from keras_optim._types import Coefficients
 from keras_optim._types import Hyperparameter
 from keras_optim._types import Scalar
+from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -34,13 +37,16 @@ __all__ = [
     "OrthogonalRule",
     "Rule",
     "Scalar",
+    "Shape",
     "Slot",
     "State",
     "Tensor",
+    "beta_powers",
     "branch",
     "check",
     "checks",
     "maximum",
+    "norm",
     "passed",
     "register",
     "saturate",

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import keras
-
 import keras_optim
 from tests.references import rules
 
@@ -37,6 +35,35 @@ CASES = {
         rules.adam,
         [{}, {"epsilon_mode": "paper", "epsilon": 0.1}, {"beta_1": 0.0}],
     ),
+    "Lion": Case(rules.lion, [{"beta_1": 0.5, "beta_2": 0.8}, {}]),
+    "Lamb": Case(rules.lamb, [{"beta_2": 0.5, "epsilon": 0.1}, {}]),
+    "Adamax": Case(rules.adamax, [{"beta_2": 0.5, "epsilon": 0.1}, {}]),
+    "Nadam": Case(rules.nadam, [{"beta_2": 0.5, "epsilon": 0.1}, {}]),
+    "Adafactor": Case(
+        rules.adafactor,
+        [
+            {"beta_2_decay": -0.5, "epsilon_1": 0.1, "clip_threshold": 0.5},
+            {"epsilon_2": 2.0, "relative_step": False},
+        ],
+        rate=0.5,
+        shapes=((12, 5), (2, 4, 9), (7,), ()),
+    ),
+    "Ftrl": Case(
+        rules.ftrl,
+        [
+            {
+                "l1_regularization_strength": 0.25,
+                "l2_regularization_strength": 0.5,
+                "l2_shrinkage_regularization_strength": 0.125,
+                "beta": 0.5,
+            },
+            {"learning_rate_power": -0.25, "initial_accumulator_value": 1.0},
+        ],
+    ),
+    "ScheduleFreeAdamW": Case(
+        rules.schedule_free,
+        [{"beta_1": 0.5, "beta_2": 0.5, "epsilon": 0.1}, {"warmup_steps": 4}],
+    ),
     "RowwiseAdagrad": Case(
         rules.rowwise_adagrad, [{}, {"initial_accumulator_value": 2.0}]
     ),
@@ -62,8 +89,11 @@ EXPORTED = [
     name
     for name in keras_optim.__all__
     if isinstance(cls := getattr(keras_optim, name), type)
-    and issubclass(cls, keras.optimizers.Optimizer)
+    and issubclass(cls, keras_optim.rules.Optimizer)
 ]
+
+
+OWN_THEIR_DECAY = ("Ftrl", "ScheduleFreeAdamW")
 
 
 def make(name, variant=0, **options):

@@ -1,9 +1,11 @@
+import functools
 import re
 
 import keras
 import numpy as np
 import pytest
 
+import keras_optim
 from keras_optim import SGD
 from keras_optim import SOAP
 from keras_optim import Adagrad
@@ -60,10 +62,24 @@ BAD = {
     Adagrad: {"initial_accumulator_value": [-1]},
     RMSprop: {"rho": [1.1], "epsilon": [0]},
     RowwiseAdagrad: {"max_norm": [-1]},
+    keras_optim.Adafactor: {"beta_2_decay": [0.8], "clip_threshold": [0]},
+    keras_optim.Ftrl: {"learning_rate_power": [0.5], "beta": [-1]},
+    keras_optim.ScheduleFreeAdamW: {"beta_1": [0], "warmup_steps": [-1, 0.1]},
+    functools.partial(
+        keras_optim.schedules.WarmupStableDecay, peak=1, total_steps=10
+    ): {
+        "peak": [-1],
+        "total_steps": [0, 1.5],
+        "warmup_steps": [9],
+        "decay_steps": [11],
+        "end_fraction": [2],
+        "shape": ["exponential"],
+    },
     SOAP: {"precondition_frequency": [0]},
     lambda match="dense", **fields: Group(match, **fields): {
         "match": [3, ""],
-        "rule": ["lion"],
+        "rule": ["lyon"],
+        "name": ["a/b", 3],
         "learning_rate_scale": [-1],
         "input_axes": [[], [0, 0], 1.5],
         "splits": [0, [2, -1], 10**9],

@@ -24,6 +24,7 @@ from tests.helpers import assert_same
 from tests.helpers import saved_state
 
 LISTING = pathlib.Path(__file__).with_name("public_interface.txt")
+MODULES = ["callbacks", "rules", "schedules", "sfp"]
 METHODS = [
     "apply",
     "stateless_apply",
@@ -31,15 +32,21 @@ METHODS = [
     "summary",
     "averaged_weights",
     "reset_state",
+    "set_group",
 ]
 
 
 def public_objects():
     found = {name: getattr(keras_optim, name) for name in keras_optim.__all__}
-    for module in (keras_optim.callbacks, keras_optim.rules, keras_optim.sfp):
-        prefix = module.__name__.removeprefix("keras_optim.")
-        del found[prefix]
+    for prefix in MODULES:
+        module = found.pop(prefix)
         found |= {f"{prefix}.{x}": getattr(module, x) for x in module.__all__}
+    # `test_drop_in.py` has Keras's own, which differ from version to version.
+    found = {
+        k: x
+        for k, x in found.items()
+        if not getattr(x, "__module__", "").startswith("keras.")
+    }
     return found | {f"optimizer.{x}": getattr(Optimizer, x) for x in METHODS}
 
 
@@ -75,11 +82,7 @@ def test_public_names_and_signatures():
     """Lines may be added to the listing. None may be changed or removed."""
     assert interface() == LISTING.read_text().splitlines()
     modules = [m.name for m in pkgutil.iter_modules(keras_optim.__path__)]
-    assert [m for m in modules if not m.startswith("_")] == [
-        "callbacks",
-        "rules",
-        "sfp",
-    ]
+    assert [m for m in modules if not m.startswith("_")] == MODULES
 
 
 def assert_holds_the_stored_state(model, name):

@@ -10,6 +10,7 @@ import keras_optim
 from keras_optim import SparseRows
 from tests.cases import CASES
 from tests.cases import EXPORTED
+from tests.cases import OWN_THEIR_DECAY
 from tests.cases import make
 from tests.helpers import Run
 from tests.helpers import array
@@ -55,6 +56,10 @@ def test_fast_path_and_plain_rule_equal_the_reference(name, variant):
 
 @every_optimizer
 def test_cautious_decay(name, fast_path):
+    if name in OWN_THEIR_DECAY:
+        with pytest.raises(ValueError, match="cannot be 'cautious'"):
+            Run(make(name, weight_decay_mode="cautious"), [np.ones(2)])
+        return
     case, options = (
         CASES[name],
         {"weight_decay_mode": "cautious", "weight_decay": 0.5},
@@ -167,12 +172,13 @@ def test_sparse_gradient_with_duplicates_equals_the_dense_one(name):
 
 @every_optimizer
 def test_zero_and_rank_one_gradients_stay_finite(name):
-    options = {"normuon": True} if name == "Muon" else {}
+    options = {"Muon": {"normuon": True}, "Ftrl": {"variant": 1}}.get(name, {})
     run = Run(
         make(name, weight_decay=0, **options), normal([(6, 6), (6, 4)], 0)
     )
     run.steps([[np.zeros((6, 6)), np.zeros((6, 4))]] * 3)
-    assert not any(update.any() for update in run.updates)
+    moved = run.weights if name == "Ftrl" else run.updates  # It forgets them.
+    assert not any(x.any() for x in moved)
     run.steps([[np.outer(np.arange(6), np.ones(n)) for n in (6, 4)]] * 4)
     assert all(np.isfinite(u).all() and u.any() for u in run.updates)
     assert run.skipped == 0

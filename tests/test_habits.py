@@ -163,7 +163,10 @@ def test_a_step_inside_averaged_weights_raises(step):
 
 
 @pytest.mark.backend("torch", "tensorflow")
-def test_an_interrupt_lets_the_step_finish():
+def test_an_interrupt_lets_the_step_finish(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupting(weight):
         if run is not None:
             signal.raise_signal(signal.SIGINT)

@@ -8,6 +8,8 @@ import pytest
 
 import keras_optim
 from tests.cases import CASES
+from tests.cases import EXPORTED
+from tests.helpers import BACKEND
 from tests.helpers import Run
 from tests.helpers import assert_close
 from tests.helpers import gradient_series
@@ -15,7 +17,7 @@ from tests.helpers import normal
 from tests.helpers import saved_state
 
 SHAPES = [(12, 5), (4, 9)]
-DROP_INS = ["SGD", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Muon"]
+DROP_INS = [name for name in EXPORTED if hasattr(keras.optimizers, name)]
 
 
 def pair(name, fast_path="auto", **options):
@@ -24,9 +26,30 @@ def pair(name, fast_path="auto", **options):
     ours = getattr(keras_optim, name)(
         fast_path=fast_path, **case.exact, **options
     )
-    return Run(ours, weights), Run(
-        getattr(keras.optimizers, name)(**options), weights
-    )
+    return Run(ours, weights), Run(keras_class(name)(**options), weights)
+
+
+def keras_class(name):
+    cls = getattr(keras.optimizers, name)
+    if (name, BACKEND) != ("ScheduleFreeAdamW", "torch"):
+        return cls
+
+    class Mended(cls):
+        """On torch, Keras overwrites the old iterate that it goes on to use."""
+
+        def assign_sub(self, variable, value):
+            variable._value = variable.value - value
+
+    return Mended
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_equals_keras_with_no_arguments(name):
+    shapes = SHAPES + [(2, 3, 4), (5,)] * (name != "Muon")
+    weights, series = normal(shapes, 0, 0.1), gradient_series(shapes, 20)
+    ours = Run(getattr(keras_optim, name)(**CASES[name].exact), weights)
+    theirs = Run(keras_class(name)(), weights)
+    assert_close(ours.steps(series).updates, theirs.steps(series).updates)
 
 
 @pytest.mark.parametrize("name", DROP_INS)
@@ -66,12 +89,19 @@ def test_signature_starts_with_keras_s(name):
     ids=["defaults", "base_arguments"],
 )
 def test_equals_keras(name, options, fast_path):
-    series = gradient_series(SHAPES, 6)
+    if name == "ScheduleFreeAdamW":
+        # Keras's ignores the rate in its average, and decays the model alone.
+        options = {
+            k: x
+            for k, x in options.items()
+            if k not in ("learning_rate", "weight_decay")
+        }
+    series = gradient_series(SHAPES, 20)
     ours, theirs = pair(name, fast_path, **options)
     assert_close(ours.steps(series).updates, theirs.steps(series).updates)
 
 
-@pytest.mark.parametrize("name", DROP_INS[:-1])
+@pytest.mark.parametrize("name", [x for x in DROP_INS if x != "Muon"])
 def test_resumes_from_the_state_of_keras_s_class(name):
     series = gradient_series(SHAPES, 6)
     ours, theirs = pair(name, False, use_ema=True, ema_momentum=0.5)
@@ -129,3 +159,46 @@ def test_equals_optax_adamw(fast_path):
         parameters = optax.apply_updates(parameters, updates)
     truth = [np.asarray(p) - w for p, w in zip(parameters, weights)]
     assert_close(paper_adamw(weights, series, fast_path=fast_path), truth)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        (
+            {
+                "beta_1": 0.7,
+                "beta_2": 0.9,
+                "weight_decay": 0.5,
+                "warmup_steps": 6,
+            },
+            {"betas": (0.7, 0.9), "weight_decay": 0.5, "warmup_steps": 6},
+        ),
+    ],
+)
+def test_equals_the_schedulefree_package(ours, theirs, fast_path):
+    import schedulefree
+    import torch
+
+    weights = normal(SHAPES, 0)
+    run = Run(
+        keras_optim.ScheduleFreeAdamW(fast_path=fast_path, **ours), weights
+    )
+    parameters = [torch.tensor(w, dtype=torch.float64) for w in weights]
+    peer = schedulefree.AdamWScheduleFree(parameters, **theirs)
+    peer.train()
+    for t, grads in enumerate(gradient_series(SHAPES, 20)):
+        rate = 0.05 if t < 10 else 0.1 if t < 15 else 0.02
+        run.optimizer.learning_rate = peer.param_groups[0]["lr"] = rate
+        for parameter, gradient in zip(parameters, grads):
+            parameter.grad = torch.tensor(gradient, dtype=torch.float64)
+        peer.step()
+        run.step(grads)
+
+    def moved():
+        return [p.numpy() - w for p, w in zip(parameters, weights)]
+
+    assert_close(run.updates, moved())
+    peer.eval()
+    with run.optimizer.averaged_weights():
+        assert_close(run.updates, moved())

@@ -1,12 +1,14 @@
 """Random shapes, types and combinations of options, against the reference."""
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import given
 from hypothesis import settings
 from hypothesis import strategies as st
 
 from tests.cases import CASES
 from tests.cases import EXPORTED
+from tests.cases import OWN_THEIR_DECAY
 from tests.cases import make
 from tests.helpers import Run
 from tests.helpers import gradient_series
@@ -31,7 +33,7 @@ SHAPES = st.lists(
 )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     # SOAP's reference is defined for only some shapes.
     name=st.sampled_from([name for name in EXPORTED if name != "SOAP"]),
@@ -48,6 +50,10 @@ def test_any_combination_equals_the_reference(
         """Values that every type holds exactly, and none is zero."""
         return [(np.floor(x * 16) + 0.5) / 16 for x in arrays]
 
+    assume(
+        name not in OWN_THEIR_DECAY
+        or options["weight_decay_mode"] != "cautious"
+    )
     case, weights = CASES[name], on_grid(normal(shapes, 0))
     series = [on_grid(grads) for grads in gradient_series(shapes, 4)]
     run = Run(

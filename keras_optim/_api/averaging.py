@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from keras import ops
 
+from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
@@ -73,19 +74,48 @@ def refresh(store: Store, parameter: Parameter) -> None:
     store.write(parameter.state[AVERAGE], ops.copy(value))
 
 
+def move(
+    store: Store, plan: Plan, values: Mapping[str, Scalar], to_evaluation: bool
+) -> None:
+    """Moves the weights of rules that keep track of the point they are at."""
+    for recipe in plan.recipes.values():
+        flag = recipe.clock.get("at_evaluation")
+        if flag is None or bool(to_numpy(flag)) == to_evaluation:
+            continue
+        rule = recipe.rule
+        point = (
+            rule.evaluation_weight if to_evaluation else rule.training_weight
+        )
+        for p in plan.parameters:
+            if p.recipe is recipe and not p.is_frozen:
+                weight = point(*_as_rule_sees(store, p, plan.config, values))
+                p.write(store, formats.encode_weight(weight, p.dtype))
+        BACKEND.assign(flag, float(to_evaluation))
+
+
 def _evaluation_point(
     store: Store,
     parameter: Parameter,
     config: StepConfig,
     values: Mapping[str, Scalar],
 ) -> Tensor:
-    stored = _stored(store, parameter)
     if config.use_ema:
-        return average.current(stored)
+        return average.current(_stored(store, parameter))
+    seen = _as_rule_sees(store, parameter, config, values)
+    return parameter.rule.evaluation_weight(*seen)
+
+
+def _as_rule_sees(
+    store: Store,
+    parameter: Parameter,
+    config: StepConfig,
+    values: Mapping[str, Scalar],
+) -> tuple[Tensor, State, Hypers]:
+    stored = _stored(store, parameter)
     clock = {k: store.read(v) for k, v in parameter.recipe.clock.items()}
     clock |= {name: stored[key] for name, key in parameter.clock.items()}
     hyper = parameter.recipe.hypers(values) | clock
-    return parameter.rule.evaluation_weight(
+    return (
         formats.decode_weight(stored),
         Update(parameter, config).decoded(stored),
         Hypers({k: cast(x, parameter.working) for k, x in hyper.items()}),

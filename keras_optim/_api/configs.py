@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Setup:
         had_model: Whether this or the saved optimizer was given `model=`.
         extras: Saved values for the variables that a subclass adds.
         is_swapped: Whether the model holds the averages now.
+        left_off: By index, the weights that `fit` has replaced with averages.
     """
 
     model: Any
@@ -46,11 +48,15 @@ class Setup:
     had_model: bool = False
     extras: list[np.ndarray] = dataclasses.field(default_factory=list)
     is_swapped: bool = False
+    left_off: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def routes(self, router: Router, candidates: Candidates) -> list[Route]:
         """The saved routes if they still hold, and else new ones."""
         self.fingerprint = router.fingerprint()
-        for saved in (self.pending and self.pending.routes, self.saved_routes):
+        of_file = (
+            self.pending and not router.has_objects and self.pending.routes
+        )
+        for saved in (of_file, self.saved_routes):
             if isinstance(saved, SavedRoutes):
                 if routes := saved.reuse(self.fingerprint, candidates.named):
                     return routes
@@ -136,6 +142,11 @@ class Configurable(RuleHost):
         of_groups = [group.rule for group in self.groups if group.rule]
         return [self._rule_name, FALLBACK, *of_groups]
 
+    def _candidates(self, weights: Sequence[Variable]) -> Candidates:
+        model = BACKEND.unwrap(self._setup.model)
+        frozen = [] if model is None else model.non_trainable_weights
+        return Candidates(weights, self._key_of, frozen)
+
     def _router(self) -> Router:
         return Router(
             self._rule_name,
@@ -153,7 +164,7 @@ class Configurable(RuleHost):
         if router.model is None or not router.model.trainable_variables:
             return self._setup.saved_routes
         # The model is not saved, so what it says of its weights has to be.
-        candidates = Candidates(router.model.trainable_variables, self._key_of)
+        candidates = self._candidates(router.model.trainable_variables)
         try:
             routes = router.route(candidates)
         except ValueError:  # `build` says so, unless it gets other weights.

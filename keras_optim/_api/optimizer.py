@@ -13,43 +13,28 @@ from keras_optim import _checks as checks
 from keras_optim._api import arguments as settings
 from keras_optim._api import averaging
 from keras_optim._api import building
+from keras_optim._api import groups as named_groups
 from keras_optim._api import recipes
-from keras_optim._api import summary
 from keras_optim._api.arguments import Hyper
 from keras_optim._api.arguments import Option
-from keras_optim._api.saving import Saveable
+from keras_optim._api.reports import Reporting
 from keras_optim._api.sources import CLIPS
 from keras_optim._api.steps import Steps
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import RULES
-from keras_optim._routing.group import Group
-from keras_optim._routing.group import check_groups
-from keras_optim._routing.route import Record
-from keras_optim._routing.selection import Candidates
+from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.selection import Selection
 from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
-from keras_optim._tensors import to_numpy
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 _DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
 
-class _Groups(Option):
-    def serialize(self, optimizer: settings.Host) -> Any:
-        return [group._to_config() for group in self.read(optimizer)]
-
-    def deserialize(self, saved: Any, custom_objects: Any) -> Any:
-        return [
-            Group._from_config(g, custom_objects) if isinstance(g, dict) else g
-            for g in saved or ()
-        ]
-
-
-class Optimizer(Saveable):
+class Optimizer(Reporting):
     """The base class of an optimizer. `rules.register` gives it its rule.
 
     A subclass declares its rule's arguments as `Hyper` and `Option`, and
@@ -82,7 +67,7 @@ class Optimizer(Saveable):
     ema_overwrite_frequency = Option(checks.count_or_off(1))
     ema_update_frequency = Option(checks.integer(1), 1)
     ema_start_step = Option(checks.integer(0), 0)
-    groups = _Groups(check_groups)
+    groups = named_groups.Groups()
     weight_decay_mode = Option(checks.one_of(*_DECAY_MODES), "decoupled")
     skip_nonfinite = Option(checks.flag, True)
     state_dtype = Option(checks.one_of(None, "float32", "bfloat16", "sfp8"))
@@ -201,29 +186,9 @@ class Optimizer(Saveable):
         >>> def step(optimizer, weights, state, grads):
         ...     return optimizer.stateless_apply(state, grads, weights)
         """
-        if not BACKEND.is_stateless:
-            return super().stateless_apply(
-                optimizer_variables, grads, trainable_variables
-            )
-        parameters = self._parameters_for(None, len(trainable_variables))
-        weights, own = [p.weight for p in parameters], self.variables
-        if len(optimizer_variables) != len(own):
-            raise ValueError(
-                "Argument `optimizer_variables` must hold one value for each "
-                f"of the {len(own)} `optimizer.variables`. Received: "
-                f"{len(optimizer_variables)} values"
-            )
-        mapping = [
-            *zip(weights, trainable_variables),
-            *zip(own, optimizer_variables),
-        ]
-        with keras.StatelessScope(mapping) as scope:
-            # A subclass may have overridden `apply` with Keras's signature.
-            self.apply(
-                grads, weights, **({} if skip is None else {"skip": skip})
-            )
-        value_of = scope.get_current_value
-        return list(map(value_of, weights)), list(map(value_of, own))
+        return self._apply_purely(
+            self, optimizer_variables, grads, trainable_variables, skip
+        )
 
     def update_step(
         self, gradient: Tensor, variable: Variable, learning_rate: Any
@@ -263,37 +228,27 @@ class Optimizer(Saveable):
             old.patterns + new.patterns, old.objects + new.objects, old.paths
         )
 
-    @property
-    def routing(self) -> list[Record]:
-        """Once built, a record per variable, in order.
+    def set_group(
+        self,
+        name: str,
+        *,
+        learning_rate_scale: float | None = None,
+        weight_decay: float | None = None,
+    ) -> None:
+        """Changes a named `Group` from the next step on, without recompiling.
 
-        Each has `path`, `rule`, `matrices`, `learning_rate_scale` and `reason`.
-        """
-        routes = [p.route for p in self._built_steps("routing").plan.parameters]
-        return [
-            Record(
-                route.path,
-                route.rule,
-                route.view.matrices,
-                route.learning_rate_scale * self._rate_ratio(route.rule),
-                route.reason,
-            )
-            for route in routes
-        ]
-
-    def summary(self) -> None:
-        """Prints the routing, the state per rule, and the fast path in use.
+        Args:
+            name: The group's.
+            learning_rate_scale: `None` leaves it as it is.
+            weight_decay: Likewise.
 
         Example:
 
-        >>> optimizer = Muon()
-        >>> optimizer.build([keras.Variable(np.eye(4, dtype="float32"))])
-        >>> optimizer.summary()  # doctest: +ELLIPSIS
-        Optimizer: ...
+        >>> optimizer = AdamW(groups=[Group("dense", name="body")])
+        >>> optimizer.set_group("body", learning_rate_scale=0.1)
         """
-        steps = self._built_steps("summary()")
-        path = BACKEND.entry_point(steps.describe)()
-        summary.show(self.name, steps.plan.parameters, self.routing, path)
+        values = (learning_rate_scale, weight_decay)
+        named_groups.assign(self, name, dict(zip(RATE_FIELDS, values)))
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -305,9 +260,7 @@ class Optimizer(Saveable):
         >>> with optimizer.averaged_weights():
         ...     pass  # Evaluate or export the model here.
         """
-        rules = self._rule_names()
-        has_points = any(averaging.has_own_point(RULES[x]) for x in rules)
-        if not (self.use_ema or has_points):
+        if not self._averages():
             raise ValueError(
                 "`averaged_weights()` needs an optimizer that averages. "
                 "Received: use_ema=False"
@@ -348,9 +301,34 @@ class Optimizer(Saveable):
                 stacklevel=2,
             )
 
+    def _apply_purely(
+        self,
+        outer: Any,
+        state: Sequence[Tensor],
+        grads: Sequence[Any],
+        values: Sequence[Tensor],
+        skip: Any,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """`stateless_apply` of `outer`, which is this optimizer or wraps it."""
+        if not BACKEND.is_stateless:
+            return super().stateless_apply(state, grads, values)
+        parameters = self._parameters_for(None, len(values))
+        weights, own = [p.weight for p in parameters], outer.variables
+        if len(state) != len(own):
+            raise ValueError(
+                "Argument `optimizer_variables` must hold one value for each "
+                f"of the {len(own)} `optimizer.variables`. Received: "
+                f"{len(state)} values"
+            )
+        mapping = [*zip(weights, values), *zip(own, state)]
+        with keras.StatelessScope(mapping) as scope:
+            outer.apply(grads, weights, **given_skip(skip))
+        value_of = scope.get_current_value
+        return list(map(value_of, weights)), list(map(value_of, own))
+
     def _build(self, weights: list[Variable], dtype: str) -> None:
         setup, sources = self._setup, self._settings.sources()
-        candidates = Candidates(weights, self._key_of)
+        candidates = self._candidates(weights)
         building.check_weights(candidates)
         routes = setup.routes(self._router(), candidates)
         by_name, functions = recipes.recipes_for(
@@ -375,10 +353,9 @@ class Optimizer(Saveable):
             plan.allocate(self.add_variable, BACKEND)
         pending = setup.pending
         setup.let_go()
-        self.groups = [
-            group._selecting(group._selection.without_objects())
-            for group in self.groups
-        ]
+        self._settings.values["groups"] = named_groups.resolved(
+            self.groups, weights
+        )
         self._keep(_steps=Steps(kernels, self._settings, functions, replicas))
         self._settings.sealed = True
         self._mark_built(weights)
@@ -414,37 +391,13 @@ class Optimizer(Saveable):
             raise _unknown(f"variable '{getattr(weight, 'path', weight.name)}'")
         return [parameters[i] for i in positions if i is not None]
 
-    def _rate_ratio(self, rule: str) -> float:
-        """What `hosted_rates` multiplies the learning rate by, for display."""
-        values = {
-            name: 1.0 if source.is_function else source.constant("float64")
-            for name, source in self._settings.sources().items()
-        }
-        return self.hosted_rates(rule, values | {"learning_rate": 1.0})[0]
-
     def _check_combination(self) -> None:
         settings.check_one_clip({name: getattr(self, name) for name in CLIPS})
         building.check_counts(self._step_config())
 
-    def _report_skips(self) -> None:
-        total = int(to_numpy(self.skipped_steps))
-        count = total - self._reported_skips
-        self._keep(_reported_skips=total)
-        if count > 0:
-            warnings.warn(
-                f"{type(self).__name__} skipped {count} "
-                f"step{'s' * (count > 1)} of this run, for gradients that were "
-                "not finite, a row index out of range, or `skip=`.",
-                stacklevel=3,
-            )
-
-    def _built_steps(self, what: str) -> Steps:
-        if self._steps is None:
-            raise NotBuiltError(
-                f"`{what}` needs a built optimizer. Train for a step, or call "
-                "`optimizer.build(model.trainable_variables)`."
-            )
-        return self._steps
+    def _averages(self) -> bool:
+        rules = [RULES[name] for name in self._rule_names()]
+        return self.use_ema or any(map(averaging.has_own_point, rules))
 
     def _averages_to_swap(self) -> list[Variable]:
         parameters = self._steps.plan.parameters if self._steps else []
@@ -456,8 +409,9 @@ class Optimizer(Saveable):
 Optimizer._step_arguments = frozenset(settings.declared(Optimizer))
 
 
-class NotBuiltError(ValueError, AttributeError):
-    """An `AttributeError` too, since frameworks probe every property."""
+def given_skip(skip: Any) -> dict[str, Any]:
+    """A subclass may have overridden `apply` with Keras's signature."""
+    return {} if skip is None else {"skip": skip}
 
 
 def _unknown(received: str) -> ValueError:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 from typing import TypeVar
 from typing import get_args
 
@@ -64,3 +65,32 @@ def register(name: str, rule: type[Rule]) -> Callable[[_Class], _Class]:
         return keras.saving.register_keras_serializable(_PACKAGE)(cls)
 
     return decorate
+
+
+def get(identifier: Any) -> Any:
+    """`keras.optimizers.get`, with this package's class for a name.
+
+    Args:
+        identifier: A name such as `"adamw"`, an optimizer or its class, a
+            serialised one, or None.
+
+    Example:
+
+    >>> type(get("AdamW")) is AdamW
+    True
+    """
+    classes: dict[str, Any] = {
+        _plain(name): cls for name, cls in OPTIMIZERS.items()
+    }
+    if isinstance(identifier, str):
+        if _plain(identifier) not in classes:
+            checks.one_of(*sorted(OPTIMIZERS))("identifier", identifier)
+        return classes[_plain(identifier)]()
+    if isinstance(identifier, dict) and "module" not in identifier:
+        if cls := classes.get(_plain(str(identifier.get("class_name")))):
+            return cls.from_config(identifier.get("config", {}))
+    return keras.optimizers.get(identifier)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")

@@ -16,6 +16,7 @@ from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
 from keras_optim._step.kernels import Kernels
+from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.step import Inputs
 from keras_optim._step.step import Step
 from keras_optim._types import Scalar
@@ -51,6 +52,7 @@ class Steps:
         self._empty = {p.index for p in self.plan.parameters if not p.size}
         self._steps: dict[Any, tuple[Step, Runner]] = {}
         self._latest: Step | None = None
+        self.loss_scale: LossScale | None = None  # While a wrapper is calling.
 
     def apply(
         self, grads: Sequence[Any], parameters: Sequence[Parameter], skip: Any
@@ -134,7 +136,8 @@ class Steps:
         """`tables` stay sparse. They are among those that came `indexed`."""
         parameters = self.plan.parameters
         frozen = [p.index for p in parameters if p.is_frozen]
-        key = tuple(map(tuple, (present, tables, indexed, frozen)))
+        scaled = self.loss_scale and id(self.loss_scale.scale)
+        key = *map(tuple, (present, tables, indexed, frozen)), scaled
         if key not in self._steps:
             if len(self._steps) >= _MAX_STEPS:
                 del self._steps[next(iter(self._steps))]
@@ -144,6 +147,7 @@ class Steps:
                 [parameters[i] for i in present],
                 set(tables),
                 _bad_index_message([parameters[i] for i in indexed]),
+                self.loss_scale,
             )
             self._steps[key] = step, BACKEND.runner(step)
         return self._steps[key]

@@ -133,6 +133,7 @@ class Rule:
         low_bit_fault: What goes wrong with state in 8 or 16 bits, if anything.
         keras_order: The slots as Keras's class of this name saves them: tuple
             by tuple, and within one by weight. None if there is no such class.
+        keras_clock: The entries of the clock that it saves after those.
 
     Example:
 
@@ -156,6 +157,7 @@ class Rule:
     optional_slots: tuple[str, ...] = ()
     low_bit_fault: str | None = None
     keras_order: tuple[tuple[str, ...], ...] | None = None
+    keras_clock: tuple[str, ...] = ()
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -194,6 +196,23 @@ class Rule:
         """What `averaged_weights()` holds in place of `weight`."""
         return weight
 
+    def training_weight(
+        self, weight: Tensor, state: State, hyper: Hypers
+    ) -> Tensor:
+        """The way back from `evaluation_weight`.
+
+        `callbacks.AveragedWeights` leaves that point in the model only if the
+        clock has an entry `at_evaluation`. It sets that to 1 meanwhile, so that
+        a saved model knows which of the two points it holds.
+        """
+        return weight
+
+    def keras_shape(self, name: str, view: MatrixView) -> Shape | None:
+        """The shape in which Keras's class saves `name`, if it does."""
+        if (slot := self.slots(view).get(name)) is None:
+            return None
+        return view.shape if slot.shape is None else slot.shape
+
     def from_keras(self, state: State) -> State:
         """Converts the arrays that Keras's class saved for one weight."""
         return state
@@ -201,6 +220,20 @@ class Rule:
     def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
         """The clock after that many updates with constant `hyper`."""
         return {}
+
+
+def beta_powers(updates: int, hyper: Hypers, *names: str) -> dict[str, Scalar]:
+    """For `clock_after`: each `<name>_power`, unless the beta is a function.
+
+    Example:
+
+    >>> rules.beta_powers(2, rules.Hypers({"beta": 0.5}), "beta")
+    {'beta_power': 0.25}
+    """
+    betas = {name: getattr(hyper, name) for name in names}
+    return {
+        f"{k}_power": x**updates for k, x in betas.items() if not callable(x)
+    }
 
 
 class OrthogonalRule(Rule):

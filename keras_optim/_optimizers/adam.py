@@ -69,12 +69,7 @@ class AdamRule(rules.Rule):
         return rate * m / (ops.sqrt(v) + hyper.epsilon_hat), new
 
     def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        if callable(hyper.beta_1) or callable(hyper.beta_2):
-            return {}
-        return {
-            "beta_1_power": hyper.beta_1**updates,
-            "beta_2_power": hyper.beta_2**updates,
-        }
+        return rules.beta_powers(updates, hyper, "beta_1", "beta_2")
 
 
 @rules.register("adam", AdamRule)

@@ -1,6 +1,7 @@
 """`Group`: settings for some of the weights."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,10 @@ from keras_optim import _checks as checks
 from keras_optim._contracts.rule import RULES
 from keras_optim._routing.selection import Selection
 
+RATE_FIELDS = ("learning_rate_scale", "weight_decay")
+"""Those that a named group keeps in variables."""
 FIELDS = (
+    "name",
     "rule",
     "learning_rate_scale",
     "weight_decay",
@@ -27,9 +31,11 @@ class Group:
     `None` leaves a field alone.
 
     Args:
-        match: A pattern, a variable, a layer, or a list of them. A pattern is
-            a glob over whole, consecutive segments of `variable.path`:
-            `"dense_1"` matches `model/dense_1/kernel` and not `dense_10`.
+        match: A pattern, a variable, a layer, a predicate on a variable, or a
+            list of them. A pattern is a glob over whole, consecutive segments
+            of `variable.path`: `"dense_1"` matches `model/dense_1/kernel` and
+            not `dense_10`.
+        name: Lets `optimizer.set_group` change the group's rate and decay.
         rule: An optimizer's name in snake case, such as `"adamw"`. Biases
             and scales keep their rule if this one needs a matrix.
         learning_rate_scale: Multiplies the learning rate, for the decay too.
@@ -55,6 +61,7 @@ class Group:
         self,
         match: Any,
         *,
+        name: str | None = None,
         rule: str | None = None,
         learning_rate_scale: float | None = None,
         weight_decay: float | None = None,
@@ -65,6 +72,7 @@ class Group:
     ) -> None:
         rate = checks.optional(checks.NON_NEGATIVE)
         self._selection = Selection.of("match", match)
+        self.name = checks.optional(_name)("name", name)
         self.rule = checks.optional(checks.one_of(*sorted(RULES)))("rule", rule)
         self.learning_rate_scale = rate(
             "learning_rate_scale", learning_rate_scale
@@ -87,11 +95,18 @@ class Group:
             {"options": self.options} if self.options else {}
         )
         fields = "".join(f", {k}={v!r}" for k, v in given.items())
-        return f"Group({[*plain.patterns, *plain.paths]}{fields})"
+        return (
+            f"Group({[*plain.patterns, *plain.paths, *plain.objects]}{fields})"
+        )
 
     def _fields(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in FIELDS}
         return {name: x for name, x in values.items() if x is not None}
+
+    def _fixed_fields(self) -> dict[str, Any]:
+        """Those that routing settles for good."""
+        later = RATE_FIELDS if self.name else ()
+        return {k: x for k, x in self._fields().items() if k not in later}
 
     def _selecting(self, selection: Selection) -> "Group":
         group = copy.copy(self)
@@ -111,7 +126,7 @@ class Group:
         cls, config: dict[str, Any], custom_objects: Any
     ) -> "Group":
         fields = dict(config)
-        selection = Selection.from_config(fields.pop("match"))
+        selection = Selection.from_config(fields.pop("match"), custom_objects)
         fields["options"] = {
             name: keras.saving.deserialize_keras_object(value, custom_objects)
             for name, value in fields.get("options", {}).items()
@@ -124,8 +139,22 @@ def check_groups(name: str, value: Any) -> list[Group]:
     if isinstance(groups, list | tuple) and all(
         isinstance(g, Group) for g in groups
     ):
+        names = [group.name for group in groups if group.name]
+        if len(set(names)) < len(names):
+            raise checks.invalid(name, "groups with distinct names", value)
         return list(groups)
     raise checks.invalid(name, "a list of `Group`", value)
+
+
+def key_of(name: str, field: str) -> str:
+    """That of a named group's field among the hyperparameters."""
+    return f"group_{name}_{field}"
+
+
+def _name(argument: str, value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[\w.-]+", value, re.ASCII):
+        return value
+    raise checks.invalid(argument, "made of letters, digits and `_.-`", value)
 
 
 def _options(value: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from keras_optim._contracts.view import MatrixView
 
 OVERWRITE = "overwrite"
 """The rule of float8 statistics, whose gradient is their next value."""
+_GROUP_FIELDS = ("option_groups", "rate_groups", "decay_groups")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Route:
     Attributes:
         weight_decay: None means the rule's.
         option_groups: The places of the groups whose `options` apply to it.
+        rate_groups: The named groups that may replace its
+            `learning_rate_scale`. The last that has one does.
+        decay_groups: The same for `weight_decay`.
     """
 
     path: str
@@ -25,6 +29,12 @@ class Route:
     learning_rate_scale: float = 1.0
     weight_decay: float | None = None
     option_groups: tuple[int, ...] = ()
+    rate_groups: tuple[str, ...] = ()
+    decay_groups: tuple[str, ...] = ()
+
+    @property
+    def never_decays(self) -> bool:
+        return self.weight_decay == 0 and not self.decay_groups
 
     @property
     def recipe(self) -> str:
@@ -34,16 +44,16 @@ class Route:
     def to_config(self) -> dict[str, Any]:
         config = dataclasses.asdict(self)
         view = {key: list(x) for key, x in config.pop("view").items()}
-        groups = list(config.pop("option_groups"))
-        return config | view | ({"option_groups": groups} if groups else {})
+        groups = {key: list(config.pop(key)) for key in _GROUP_FIELDS}
+        return config | view | {key: x for key, x in groups.items() if x}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Route":
         fields = dict(config)
         names = [field.name for field in dataclasses.fields(MatrixView)]
         view = MatrixView(*(tuple(fields.pop(name)) for name in names))
-        groups = tuple(fields.pop("option_groups", ()))
-        return cls(view=view, option_groups=groups, **fields)
+        fields |= {key: tuple(fields.get(key, ())) for key in _GROUP_FIELDS}
+        return cls(view=view, **fields)
 
 
 @dataclasses.dataclass(frozen=True)

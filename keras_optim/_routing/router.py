@@ -13,6 +13,7 @@ import keras
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.view import MatrixView
 from keras_optim._routing import by_layer
+from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.group import Group
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Named
@@ -46,7 +47,7 @@ class Router:
         """
         facts: list[Any] = [
             self.rule,
-            [(g._selection.patterns, g._fields()) for g in self.groups],
+            [(g._selection.patterns, g._fixed_fields()) for g in self.groups],
             self.undecayed.patterns,
             self.excluded,
             self.tables_are_matrices,
@@ -54,6 +55,12 @@ class Router:
         if any(group.options for group in self.groups):
             facts.append([sorted(group.options) for group in self.groups])
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it selects by something that the fingerprint cannot hold."""
+        selections = [self.undecayed, *(g._selection for g in self.groups)]
+        return any(selection.objects for selection in selections)
 
     def route(self, candidates: Candidates) -> list[Route]:
         named = candidates.named
@@ -65,15 +72,9 @@ class Router:
             members = group._selection.select(candidates)
             _check_has_matrix(group, [found[i] for i in members])
             for i in members:
-                if group.options:
-                    fields[i].setdefault("option_groups", []).append(place)
-                if "weight_decay" in group.options:
-                    fields[i]["weight_decay"] = None
-                fields[i] |= group._fields()
-                if group.rule:
-                    fields[i]["reason"] = "set by a Group"
+                _add_group(fields[i], group, place)
         for i in self._undecayed(candidates):
-            fields[i]["weight_decay"] = 0.0
+            fields[i] |= {"weight_decay": 0.0, "decay_groups": []}
         routes = [
             Route(
                 name.path, OVERWRITE, MatrixView(name.shape), "float8 statistic"
@@ -149,8 +150,26 @@ class Router:
             reason,
             fields.get("learning_rate_scale", 1.0),
             fields.get("weight_decay", decay),
-            tuple(fields.get("option_groups", ())),
+            *(
+                tuple(fields.get(key, ()))
+                for key in ("option_groups", "rate_groups", "decay_groups")
+            ),
         )
+
+
+def _add_group(fields: dict[str, Any], group: Group, place: int) -> None:
+    """Lets a group override what earlier ones have said of a weight."""
+    given = group._fixed_fields()
+    if group.options:
+        fields.setdefault("option_groups", []).append(place)
+    if "weight_decay" in group.options:
+        given = {"weight_decay": None} | given
+    if group.rule:
+        given["reason"] = "set by a Group"
+    fields |= given
+    for field, key in zip(RATE_FIELDS, ("rate_groups", "decay_groups")):
+        earlier = [] if field in given else fields.get(key, [])
+        fields[key] = earlier + ([group.name] if group.name else [])
 
 
 def _is_on_matrices(rule: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import itertools
 import warnings
 from collections.abc import Callable
 from collections.abc import Sequence
@@ -25,11 +26,18 @@ def matches(pattern: str, path: str) -> bool:
 
 
 class Candidates:
-    """The weights that an optimizer is being built for."""
+    """The weights that an optimizer is being built for.
+
+    `frozen` are the model's others, where the model is known.
+    """
 
     def __init__(
-        self, weights: Sequence[Variable], key_of: Callable[[Variable], Any]
+        self,
+        weights: Sequence[Variable],
+        key_of: Callable[[Variable], Any],
+        frozen: Sequence[Variable] = (),
     ) -> None:
+        self.frozen = frozen
         self.weights = weights
         self.named = [Named.of(weight) for weight in weights]
         self.paths = [weight.path for weight in self.named]
@@ -42,6 +50,8 @@ class Candidates:
         }
 
     def by_object(self, target: Any) -> set[int]:
+        if _is_predicate(target):
+            return {i for i, w in enumerate(self.weights) if target(w)}
         keys = map(self._key_of, _weights_of(target))
         return {self._indices[key] for key in keys if key in self._indices}
 
@@ -56,7 +66,8 @@ class Candidates:
         return (
             f"The pattern {pattern!r} matches no trainable variable. A pattern "
             "is a glob over whole path segments, and paths omit the names of "
-            f"functional models. The closest paths are {closest[:3]}."
+            f"functional models. The closest paths are {closest[:3]}. If it "
+            "names frozen weights, pass the layer instead, or pass `model=`."
         )
 
 
@@ -77,11 +88,15 @@ class Selection:
         items = list(match) if isinstance(match, list | tuple) else [match]
         patterns = [x for x in items if isinstance(x, str) and x]
         objects = [
-            x for x in items if isinstance(x, keras.Layer) or is_variable(x)
+            x
+            for x in items
+            if isinstance(x, keras.Layer) or is_variable(x) or _is_predicate(x)
         ]
         if len(patterns) + len(objects) < len(items):
             raise checks.invalid(
-                name, "a pattern, a variable, a layer, or a list of them", match
+                name,
+                "a pattern, variable, layer or predicate, or a list of them",
+                match,
             )
         return cls(tuple(patterns), tuple(objects))
 
@@ -89,10 +104,22 @@ class Selection:
         """The selected indices. Raises for an item that selects none."""
         chosen: set[int] = set()
         for pattern in self.patterns:
-            if not (found := candidates.by_pattern(pattern)):
+            found = candidates.by_pattern(pattern)
+            if not (
+                found
+                or any(matches(pattern, w.path) for w in candidates.frozen)
+            ):
                 raise ValueError(candidates.nothing_matches(pattern))
             chosen |= found
-        for target in self.objects:
+        for target in filter(_is_predicate, self.objects):
+            found = candidates.by_object(target)
+            if not (found or any(map(target, candidates.frozen))):
+                raise ValueError(
+                    f"The predicate {target!r} is true of no trainable "
+                    "variable."
+                )
+            chosen |= found
+        for target in itertools.filterfalse(_is_predicate, self.objects):
             weights = _weights_of(target)
             is_frozen = weights and not any(w.trainable for w in weights)
             if not (found := candidates.by_object(target)) and not is_frozen:
@@ -116,22 +143,53 @@ class Selection:
             )
         return found
 
-    def without_objects(self) -> "Selection":
-        """The same selection, holding no layer and no variable."""
-        paths = list(self.paths)
-        for target in self.objects:
-            weights = _weights_of(target)
-            paths += [Named.of(w).path for w in weights if w.trainable]
-        unbuilt = [x.name for x in self.objects if not _weights_of(x)]
-        return Selection((*self.patterns, *unbuilt), (), tuple(paths))
+    def without_objects(self, known: Sequence[Variable] = ()) -> "Selection":
+        """The same selection, holding no layer and no variable.
 
-    def to_config(self) -> dict[str, list[str]]:
+        Predicates stay, unless the weights are `known`.
+        """
+        paths, unbuilt, predicates = list(self.paths), [], []
+        for target in self.objects:
+            if not _is_predicate(target):
+                weights = _weights_of(target)
+                paths += [Named.of(w).path for w in weights if w.trainable]
+                unbuilt += [] if weights else [target.name]
+            elif known:
+                paths += [Named.of(w).path for w in known if target(w)]
+            else:
+                predicates.append(target)
+        patterns = (*self.patterns, *unbuilt)
+        return Selection(patterns, tuple(predicates), tuple(paths))
+
+    def to_config(self) -> dict[str, list[Any]]:
         plain = self.without_objects()
-        return {"patterns": list(plain.patterns), "paths": list(plain.paths)}
+        config = {"patterns": list(plain.patterns), "paths": list(plain.paths)}
+        if plain.objects:
+            config["predicates"] = list(
+                map(keras.saving.serialize_keras_object, plain.objects)
+            )
+        return config
 
     @classmethod
-    def from_config(cls, config: dict[str, list[str]]) -> "Selection":
-        return cls(tuple(config["patterns"]), (), tuple(config["paths"]))
+    def from_config(
+        cls, config: dict[str, list[Any]], custom_objects: Any = None
+    ) -> "Selection":
+        predicates = tuple(
+            keras.saving.deserialize_keras_object(x, custom_objects)
+            for x in config.get("predicates", ())
+        )
+        return cls(
+            tuple(config["patterns"]), predicates, tuple(config["paths"])
+        )
+
+
+def _is_predicate(value: Any) -> bool:
+    """Layers, torch's modules and classes can be called too."""
+    return (
+        callable(value)
+        and not hasattr(value, "trainable")
+        and not (isinstance(value, type) or hasattr(value, "parameters"))
+    )
 
 
 def is_variable(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Options
 from keras_optim._saving.checkpoint import MANIFEST
@@ -16,6 +17,7 @@ from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._types import Scalar
+from keras_optim._types import Shape
 
 
 class KerasCheckpoint(Checkpoint):
@@ -37,6 +39,7 @@ class KerasCheckpoint(Checkpoint):
             self.assigned["learning_rate"] = float(rest[0])
         self.arrays.pop(MANIFEST, None)
         self._rest, self._rule = rest, rule
+        self._clock_names = RULES[rule].keras_clock
         self.is_announced = True
 
     def adapt(self, ours: Run, rules: Sequence[str], is_built: bool) -> None:
@@ -82,8 +85,13 @@ class KerasCheckpoint(Checkpoint):
             for i, own in saved.items()
             if keys.ACCUMULATOR in own
         }
+        clock = dict(zip(self._clock_names[::-1], self._rest[::-1]))
         return [
-            Saved(p, _as_ours(p, saved[p.index]) | flags, _clock(p, updates))
+            Saved(
+                p,
+                _as_ours(p, saved[p.index]) | flags,
+                _clock(p, updates) | ({} if p.is_overwritten else clock),
+            )
             for p in plan.parameters
         ]
 
@@ -91,10 +99,10 @@ class KerasCheckpoint(Checkpoint):
         """The arrays of each weight, if they can be of Keras's class."""
         if (places := self._places(plan)) is None:
             return None
-        rest = self._rest
+        rest = self._rest[: len(self._rest) - len(self._clock_names)]
         if len(rest) == len(places) + 1 and rest[0].shape == ():
             rest = rest[1:]
-        if [p.shape for p, _ in places] != [array.shape for array in rest]:
+        if [_shape(p, key) for p, key in places] != [x.shape for x in rest]:
             return None
         saved: dict[int, Arrays] = {p.index: {} for p in plan.parameters}
         for (parameter, key), array in zip(places, rest):
@@ -127,10 +135,13 @@ def is_of_wrapper(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def _as_ours(parameter: Parameter, arrays: Arrays) -> Arrays:
+    shared = {
+        k: x for k, x in arrays.items() if k in (keys.AVERAGE, keys.ACCUMULATOR)
+    }
     return (
         arrays
         if parameter.is_overwritten
-        else parameter.rule.from_keras(arrays)
+        else parameter.rule.from_keras(arrays) | shared
     )
 
 
@@ -153,4 +164,10 @@ def _has(parameter: Parameter, key: str, config: StepConfig) -> bool:
         return config.accumulates
     if key == keys.AVERAGE:
         return config.use_ema and not parameter.is_overwritten
-    return key in parameter.formats
+    return _shape(parameter, key) is not None
+
+
+def _shape(parameter: Parameter, key: str) -> Shape | None:
+    if key in (keys.AVERAGE, keys.ACCUMULATOR):
+        return parameter.shape
+    return parameter.rule.keras_shape(key, parameter.view)

@@ -17,6 +17,8 @@ class Rates(NamedTuple):
     learning_rate_scale: float
     weight_decay: float | None
     working: str
+    rate_groups: tuple[str, ...]
+    decay_groups: tuple[str, ...]
 
     @classmethod
     def of(cls, parameter: Parameter) -> "Rates":
@@ -26,6 +28,8 @@ class Rates(NamedTuple):
             route.learning_rate_scale,
             route.weight_decay,
             parameter.working,
+            route.rate_groups,
+            route.decay_groups,
         )
 
 
@@ -46,7 +50,7 @@ def kind_of(parameter: Parameter) -> Hashable:
         parameter.recipe.name,
         parameter.dtype,
         tuple(parameter.formats.items()),
-        parameter.route.weight_decay == 0,
+        parameter.route.never_decays,
         id(parameter.constraint),
     )
 

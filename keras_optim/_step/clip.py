@@ -41,7 +41,7 @@ def conditioned(
 
     def decayed(values: Tensor) -> Tensor:
         decay = scalars.hyper["weight_decay"]
-        if parameter.route.weight_decay == 0 or is_exactly(decay, 0.0):
+        if parameter.route.never_decays or is_exactly(decay, 0.0):
             return values
         # Only the gradient has been measured, so this part saturates.
         largest = parameter.largest_gradient / math.sqrt(parameter.size)

@@ -3,17 +3,21 @@
 import collections
 import functools
 from collections.abc import Callable
+from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Hypers
+from keras_optim._routing.group import key_of
 from keras_optim._state.bucket import Rates
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import decide
 from keras_optim._tensors import cast
+from keras_optim._tensors import is_exactly
 from keras_optim._tensors import times
 from keras_optim._types import Scalar
 from keras_optim._types import Tensor
@@ -62,7 +66,7 @@ class Decision(NamedTuple):
                 is_warm = self.number > min(config.ema_start_step, 2**31 - 1)
                 momentum = working(momentum) * cast(is_warm, rates.working)
         return Scalars(
-            at_rates(hyper, config, rates),
+            at_rates(hyper, config, rates, self.values),
             working(self.scale),
             self.number,
             working(self.values.get("clipvalue")),
@@ -96,14 +100,47 @@ def example(parameter: Parameter, config: StepConfig) -> Scalars:
     return decision.scalars(config)(Rates.of(parameter))
 
 
+def of_groups(
+    values: Mapping[str, Scalar],
+    names: Sequence[str],
+    field: str,
+    default: Scalar,
+    dtype: str,
+) -> Scalar:
+    """The field of the last named group that has it. The others hold -1."""
+    for name in names:
+        own = cast(values[key_of(name, field)], dtype)
+        if isinstance(own, float):
+            default = own if own >= 0 else default
+        else:
+            default = ops.where(own >= 0, own, default)
+    return default
+
+
 def at_rates(
-    hyper: dict[str, Scalar], config: StepConfig, rates: Rates
+    hyper: dict[str, Scalar],
+    config: StepConfig,
+    rates: Rates,
+    values: Mapping[str, Scalar],
 ) -> dict[str, Scalar]:
     """A recipe's hyperparameters, with the rate and the decay of a group."""
-    rate = times(hyper["learning_rate"], rates.learning_rate_scale)
-    own = rates.weight_decay
-    weight_decay = hyper["weight_decay"] if own is None else own
-    decay = 0.0 if config.couples_decay or own == 0 else rate * weight_decay
+    scale = of_groups(
+        values,
+        rates.rate_groups,
+        "learning_rate_scale",
+        rates.learning_rate_scale,
+        rates.working,
+    )
+    rate, own = times(hyper["learning_rate"], scale), rates.weight_decay
+    weight_decay = of_groups(
+        values,
+        rates.decay_groups,
+        "weight_decay",
+        hyper["weight_decay"] if own is None else own,
+        rates.working,
+    )
+    is_off = config.couples_decay or is_exactly(weight_decay, 0.0)
+    decay = 0.0 if is_off else rate * weight_decay
     return hyper | {
         "learning_rate": rate,
         "weight_decay": weight_decay,

@@ -30,6 +30,7 @@ from keras_optim._step import limits
 from keras_optim._step import measure
 from keras_optim._step import sparse
 from keras_optim._step.kernels import Kernels
+from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.passes import Pass
 from keras_optim._step.scalars import Decision
 from keras_optim._step.update import Update
@@ -69,6 +70,7 @@ class Step:
         present: The weights that have a gradient.
         tables: The indices of those whose gradients stay sparse.
         bad_index_message: The error for a row that does not exist.
+        loss_scale: That of the wrapper through which the gradients come.
     """
 
     def __init__(
@@ -78,8 +80,9 @@ class Step:
         present: Sequence[Parameter],
         tables: Container[int],
         bad_index_message: str = "",
+        loss_scale: LossScale | None = None,
     ) -> None:
-        self.bad_index_message = bad_index_message
+        self.bad_index_message, self.loss_scale = bad_index_message, loss_scale
         self.backend, self.kernels, self.tables = backend, kernels, tables
         self.plan = plan = kernels.plan
         self.config = config = plan.config
@@ -96,6 +99,8 @@ class Step:
         unfrozen = self.present + others
         self.stepped = plan.state() + [p.weight for p in unfrozen]
         self.variables = [*plan.counters, *self.stepped]
+        if loss_scale:
+            self.variables += [loss_scale.scale, loss_scale.streak]
 
         # Where it can, an update moves the average in the same pass.
         in_one_pass = config.use_ema and config.ema_update_frequency == 1
@@ -167,6 +172,9 @@ class Step:
         scale = values["gradient_scale"]
         if config.loss_scale_factor:
             scale = scale / config.loss_scale_factor
+        if self.loss_scale:
+            divisor = store.scalar(store.read(self.loss_scale.scale))
+            scale = scale / cast(divisor, self.plan.dtype)
         calls = store.read(self.plan.counters.iterations)
         calls = limits.rewound(calls, self.plan) + 1
         micro_batches = config.gradient_accumulation_steps
@@ -175,13 +183,16 @@ class Step:
         decision = Decision(values, hypers, scale, number, calls)
         norms = self.meter(store, gradients, decision.scalars(config))
         norms = times(norms, abs(scale))
-        is_sound = not config.skip_nonfinite or self._is_sound(norms, decision)
+        checks = config.skip_nonfinite or self.loss_scale
+        is_sound = self._is_sound(norms, decision) if checks else True
         flags = decide.decide(
             config, is_sound, calls, inputs.skip, inputs.has_bad_index
         )
         flags, hypers = decide.read(store, config, flags, decision.hypers)
         if flags.has_bad_index is True:
             raise ValueError(self.bad_index_message)
+        if self.loss_scale:
+            self.loss_scale.adjust(store, is_sound, flags.counts)
         decision = decision._replace(flags=flags, hypers=hypers, norms=norms)
         if not micro_batches:
             return gradients, decision

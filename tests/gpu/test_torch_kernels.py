@@ -131,7 +131,7 @@ def test_float16_with_symmetric_products(shape, table, gpu):
 def test_the_norm_of_gradients_of_any_size(size, gpu):
     shapes = [(70, 70), (3,), (70, 70), (9000,)]
     (grads,) = gradient_series(shapes, 1, size)
-    run = Run(SGD(0), normal(shapes, 0)).step(grads)
+    run = Run(SGD(0, clipvalue=1), normal(shapes, 0)).step(grads)
     norm = np.sqrt(sum(np.sum(g.astype("float64") ** 2) for g in grads))
     assert_close([array(run.optimizer._gradient_norm)], [norm], 1e-6)
     assert run.skipped == 0

@@ -1,7 +1,7 @@
 """The rules in NumPy float64, written from the papers' formulas.
 
 Each is `rule(gradient, state, rate, **options) -> step`, and changes `state`.
-It finds the weight there.
+It finds the weight there, and the share of it that decoupled decay takes.
 """
 
 import numpy as np
@@ -58,6 +58,96 @@ def adam(
     if epsilon_mode == "hat":
         epsilon /= np.sqrt(c2)
     return rate * (m / c1) / (np.sqrt(v / c2) + epsilon)
+
+
+def lion(g, state, rate, beta_1=0.9, beta_2=0.99):
+    blend = beta_1 * state.get("m", 0.0) + (1 - beta_1) * g
+    average(state, "m", g, beta_2)
+    return rate * np.sign(blend)
+
+
+def decayed(state):
+    return state["weight"] * (1 - state.get("decay", 0.0))
+
+
+def lamb(g, state, rate, **options):
+    u = adam(g, state, 1, epsilon_mode="paper", **options)
+    sizes = np.linalg.norm(decayed(state)), np.linalg.norm(u)
+    return rate * u * (sizes[0] / sizes[1] if all(sizes) else 1)
+
+
+def adamax(g, state, rate, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    m = average(state, "m", g, beta_1) / average(state, "c", 1, beta_1)
+    state["u"] = np.maximum(beta_2 * state.get("u", 0.0), np.abs(g))
+    return rate * m / (state["u"] + epsilon)
+
+
+def nadam(g, state, rate, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    t = state["t"] = state.get("t", 0) + 1
+    mu = beta_1 * (1 - 0.5 * 0.96 ** np.arange(1, t + 2))
+    m, v = average(state, "m", g, beta_1), average(state, "v", g**2, beta_2)
+    m = mu[t] * m / (1 - mu.prod()) + (1 - mu[t - 1]) * g / (1 - mu[:t].prod())
+    return rate * m / (np.sqrt(v / (1 - beta_2**t)) + epsilon)
+
+
+def adafactor(
+    g,
+    state,
+    rate,
+    beta_2_decay=-0.8,
+    epsilon_1=1e-30,
+    epsilon_2=1e-3,
+    clip_threshold=1.0,
+    relative_step=True,
+):
+    def rms(x):
+        return np.sqrt(np.mean(x**2))
+
+    t = state["t"] = state.get("t", 0) + 1
+    v = average(state, "v", g**2 + epsilon_1, 1 - t**beta_2_decay)
+    if g.ndim > 1:
+        rows, columns, total = (
+            v.sum(x, keepdims=True) for x in (-1, -2, (-1, -2))
+        )
+        v = rows * columns / total
+    u = g / np.sqrt(v)
+    u = u / max(1, rms(u) / clip_threshold)
+    return min(rate, t**-0.5) * max(epsilon_2, rms(decayed(state))) * u
+
+
+def ftrl(
+    g,
+    state,
+    rate,
+    learning_rate_power=-0.5,
+    initial_accumulator_value=0.1,
+    l1_regularization_strength=0.0,
+    l2_regularization_strength=0.0,
+    l2_shrinkage_regularization_strength=0.0,
+    beta=0.0,
+):
+    w, old = decayed(state), state.get("n", initial_accumulator_value)
+    state["n"] = old + g**2
+    before, after = (n**-learning_rate_power for n in (old, state["n"]))
+    g = g + 2 * l2_shrinkage_regularization_strength * w
+    z = state["z"] = state.get("z", 0.0) + g - (after - before) / rate * w
+    l1, l2 = l1_regularization_strength, l2_regularization_strength
+    new = (np.sign(z) * l1 - z) / ((beta + after) / rate + 2 * l2)
+    return w - np.where(np.abs(z) > l1, new, 0)
+
+
+def schedule_free(
+    g, state, rate, beta_1=0.9, beta_2=0.999, epsilon=1e-8, warmup_steps=0
+):
+    """Keeps the average x itself."""
+    t = state["t"] = state.get("t", 0) + 1
+    y, warmth = state["weight"], min(1, t / max(warmup_steps, 1))
+    v = average(state, "v", g**2, beta_2) / (1 - beta_2**t)
+    move = rate * g / (np.sqrt(v) + epsilon) + state.get("decay", 0.0) * y
+    z = state["z"] = state.get("z", y) - warmth * move
+    state["sum"] = state.get("sum", 0.0) + warmth**2
+    x = average(state, "x", z, 1 - warmth**2 / state["sum"])
+    return decayed(state) - (beta_1 * x + (1 - beta_1) * z)
 
 
 def rowwise_adagrad(

@@ -49,13 +49,13 @@ def train(
         if mode == "clip_then_decay":
             grads = decayed(grads)
         for i, (w, g) in enumerate(zip(weights, grads)):
-            states[i]["weight"] = w
-            step = rule(np.asarray(g), states[i], learning_rate, **options)
-            if step is None:
-                continue
             shrink = (
                 learning_rate * decays[i] * (mode in ("decoupled", "cautious"))
             )
+            states[i] |= {"weight": w, "decay": shrink}
+            step = rule(np.asarray(g), states[i], learning_rate, **options)
+            if step is None:
+                continue
             if rule is rules.soap and w.ndim > 1:
                 step = step * (1 - shrink)
             weights[i] = (

@@ -77,7 +77,9 @@ class TorchBackend(base.Framework):
         return Runner(step)
 
     def scheduled(self, schedule: Any, step: Variable) -> Any:
-        is_stock = type(schedule).__module__.startswith("keras.")
+        is_stock = type(schedule).__module__.startswith(
+            ("keras.", "keras_optim.")
+        )
         if step.value.is_cpu or not is_stock:
             return schedule(step)
         return on_device.without_waiting(lambda: schedule(step))

@@ -1,0 +1,31 @@
+"""Finds the package's optimizers on a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optim._api.optimizer import Optimizer
+
+
+def unwrapped(optimizer: Any) -> list[Any]:
+    """The optimizer, and all that it wraps."""
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        return []
+    inner = getattr(optimizer, "inner_optimizer", None)
+    inside = getattr(optimizer, "optimizers", [inner])
+    return [optimizer, *(x for each in inside for x in unwrapped(each))]
+
+
+def on_model(model: keras.Model) -> list[Any]:
+    """Every optimizer among the model's attributes, the compiled one first."""
+    values = [getattr(model, "optimizer", None)]
+    for value in vars(model).values():
+        value = list(value.values()) if isinstance(value, dict) else value
+        values += value if isinstance(value, list | tuple) else [value]
+    found = {id(x): x for value in values for x in unwrapped(value)}
+    return list(found.values())
+
+
+def ours(optimizers: Sequence[Any]) -> list[Optimizer]:
+    return [x for x in optimizers if isinstance(x, Optimizer)]

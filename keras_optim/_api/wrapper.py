@@ -1,0 +1,122 @@
+"""Loss scaling that is part of the inner optimizer's step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optim import _checks as checks
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._api.optimizer import given_skip
+from keras_optim._backends import BACKEND
+from keras_optim._step.loss_scale import LossScale
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+
+@keras.saving.register_keras_serializable("keras_optim")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Keras's dynamic loss scaling, without a pass of its own.
+
+    Around one of this package's optimizers, that optimizer unscales and checks
+    the gradients once, after the sum over replicas, and counts the skips in its
+    `skipped_steps`. `skip=` and sparse gradients pass. Around any other, this
+    is Keras's class. Pass it to `compile`, which then adds none of its own.
+
+    Args:
+        inner_optimizer: The optimizer that takes the steps.
+        initial_scale: The scale at the start. It halves at a gradient that is
+            not finite, down to 2 ** -24.
+        dynamic_growth_steps: After so many sound calls in a row, it doubles.
+        name: The wrapper's.
+        **kwargs: As for Keras's class.
+
+    Example:
+
+    >>> optimizer = LossScaleOptimizer(AdamW(1e-3))
+    """
+
+    __module__ = "keras_optim"  # Saved files name it.
+
+    def __init__(
+        self,
+        inner_optimizer: Any,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(inner_optimizer, keras.optimizers.Optimizer):
+            raise checks.invalid(
+                "inner_optimizer", "an optimizer", inner_optimizer
+            )
+        count = checks.integer(1, 2**31 - 1)
+        super().__init__(
+            inner_optimizer,
+            checks.POSITIVE("initial_scale", initial_scale),
+            count("dynamic_growth_steps", dynamic_growth_steps),
+            name=name,
+            **kwargs,
+        )
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        if not self.built:
+            with BACKEND.eagerly():
+                super().build(list(var_list))
+
+    @BACKEND.entry_point
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Variable] | None = None,
+        *,
+        skip: Any = None,
+    ) -> None:
+        """Takes one step on the gradients of `scale_loss(loss)`."""
+        inner = self.inner_optimizer
+        if not self._wraps_ours(skip):
+            super().apply(grads, trainable_variables)
+            return
+        if trainable_variables is None:
+            parameters = inner._parameters_for(None, len(grads))
+            trainable_variables = [p.weight for p in parameters]
+        weights = list(trainable_variables)
+        self.build(weights)
+        inner._steps.loss_scale = LossScale(
+            self.dynamic_scale, self.step_counter, self.dynamic_growth_steps
+        )
+        try:
+            inner.apply(grads, weights, **given_skip(skip))
+        finally:
+            inner._steps.loss_scale = None
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Tensor],
+        *,
+        skip: Any = None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """`apply` as a pure function, on JAX and torch."""
+        if not (self._wraps_ours(skip) and self.built):
+            return super().stateless_apply(
+                optimizer_variables, grads, trainable_variables
+            )
+        return self.inner_optimizer._apply_purely(
+            self, optimizer_variables, grads, trainable_variables, skip
+        )
+
+    def exclude_from_weight_decay(
+        self, var_list: Any = None, var_names: Any = None
+    ) -> None:
+        """Passes the call on to the inner optimizer."""
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def _wraps_ours(self, skip: Any) -> bool:
+        is_ours = isinstance(self.inner_optimizer, Optimizer)
+        if skip is not None and not is_ours:
+            raise checks.invalid(
+                "skip", "None around another package's optimizer", skip
+            )
+        return is_ours
