@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import inspect
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -167,15 +169,83 @@ def leaving_no_trace(root: keras.Layer) -> Iterator[None]:
                 record.pop()
 
 
-def route_wrapper_loading(function: Callable[..., None]) -> None:
-    """Has `LossScaleOptimizer` load through `function(wrapper, store, load)`.
+def unwrapped(optimizer: Any) -> list[Any]:
+    """The optimizer, and all that it wraps."""
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        return []
+    inner = getattr(optimizer, "inner_optimizer", None)
+    inside = getattr(optimizer, "optimizers", [inner])
+    return [optimizer, *(x for each in inside for x in unwrapped(each))]
 
-    `compile` adds that wrapper by itself, and it never tells the optimizer
-    inside. So this is the one method of Keras's that the package replaces.
+
+def route_wrapper_loading(function: Callable[..., None]) -> None:
+    """Has Keras's wrappers load through `function(wrapper, store, load)`.
+
+    `compile` adds one by itself, and none tells the optimizer inside. So this
+    is the one method of Keras's that the package replaces.
     """
-    wrapper = keras.optimizers.LossScaleOptimizer
-    load = wrapper.load_own_variables
-    wrapper.load_own_variables = functools.partialmethod(function, load=load)
+    for name in ("LossScaleOptimizer", "MultiOptimizer"):
+        if wrapper := getattr(keras.optimizers, name, None):
+            wrapper.load_own_variables = functools.partialmethod(
+                function, load=wrapper.load_own_variables
+            )
+
+
+@contextlib.contextmanager
+def replacing(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows a method of one object, unseen by Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def watching_attention(
+    layer: keras.Layer, adjust: Callable[[Any, int], tuple[Any, Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `adjust(logits, head_axis)` whenever an attention layer runs.
+
+    Masked logits are -inf. It returns a factor for each head's query and key.
+    """
+    attend = layer._compute_attention
+    is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
+
+    def adjusted(
+        query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        given = inspect.signature(attend).bind(
+            query, key, value, *args, **kwargs
+        )
+        pair = [keras.ops.cast(x, "float32") for x in (query, key)]
+        logits = keras.ops.einsum(
+            layer._dot_product_equation, *pair[:: 1 if is_grouped else -1]
+        ) / math.sqrt(query.shape[-1])
+        head_axis = -3 if is_grouped else -1 - 2 * len(layer._attention_axes)
+        masks = [given.arguments.get("attention_mask")]
+        if given.arguments.get("use_causal_mask"):
+            masks.append(layer._compute_causal_mask(query, value))
+        for mask in (x for x in masks if x is not None):
+            while len(mask.shape) < len(logits.shape):
+                mask = keras.ops.expand_dims(mask, head_axis)
+            logits = keras.ops.where(
+                keras.ops.cast(mask, "bool"), logits, -math.inf
+            )
+        scaled = [
+            keras.ops.cast(x * factor[:, None], query.dtype)
+            for x, factor in zip(pair, adjust(logits, head_axis))
+        ]
+        return attend(*scaled, value, *args, **kwargs)
+
+    return replacing(layer, "_compute_attention", adjusted)
+
+
+def query_and_key(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
+    """The projections of an attention layer."""
+    return layer._query_dense, layer._key_dense
 
 
 def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:

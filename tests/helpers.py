@@ -80,8 +80,8 @@ class Run:
         return int(array(self.optimizer.skipped_steps))
 
     def snapshot(self):
-        """The bytes of the weights and all state but the count of skips."""
-        everything = self.variables + self.optimizer.variables
+        """The bytes of the weights and all state but what tells of skips."""
+        everything = self.variables + self.optimizer.variables[:-2]
         skips = self.optimizer.skipped_steps
         return [array(v).tobytes() for v in everything if v is not skips]
 

@@ -33,6 +33,7 @@ METHODS = [
     "averaged_weights",
     "reset_state",
     "set_group",
+    "diagnose",
 ]
 
 
@@ -127,7 +128,8 @@ def read_list(model, folder, name):
     )
     model.set_weights(stored.get_weights())
     values = pickle.loads((folder / "variables.pickle").read_bytes())
-    assert len(values) == len(model.optimizer.variables)
+    added = [v.name for v in model.optimizer.variables[len(values) :]]
+    assert added in ([], ["gradient_norms", "nonfinite_steps"])
     model.optimizer.set_weights(values)
 
 

@@ -106,14 +106,14 @@ def test_the_same_rate_resumes(rate, is_built):
     if rate == 1e-2:
         first.optimizer.learning_rate = 0.5
     run = loaded(Adam(rate), saved_state(first.optimizer), is_built)
-    assert_same(run.optimizer.variables, first.optimizer.variables)
+    assert run.snapshot()[2:] == first.snapshot()[2:]
 
 
 def test_format_1_brings_its_rate_with_a_warning():
     first = trained(Adam(1e-2))
     state = in_format_1(saved_state(first.optimizer))
     run = loaded_with_one_warning("sets the learning rate", Adam(1e-5), state)
-    assert_same(run.optimizer.variables, first.optimizer.variables)
+    assert run.snapshot()[2:] == first.snapshot()[2:]
 
 
 def test_from_keras_an_unbuilt_optimizer_keeps_its_rate():

@@ -31,14 +31,21 @@ def pair(name, fast_path="auto", **options):
 
 def keras_class(name):
     cls = getattr(keras.optimizers, name)
-    if (name, BACKEND) != ("ScheduleFreeAdamW", "torch"):
+    if name != "ScheduleFreeAdamW" or BACKEND == "jax":
         return cls
 
     class Mended(cls):
-        """On torch, Keras overwrites the old iterate that it goes on to use."""
+        """Keras overwrites, in place, the old iterate that it goes on to use."""
 
         def assign_sub(self, variable, value):
-            variable._value = variable.value - value
+            self.__dict__["held"] = variable, variable._value
+            variable.__dict__["_value"] = variable.value - value
+
+        def update_step(self, *arguments):
+            super().update_step(*arguments)
+            variable, storage = self.held
+            new, variable.__dict__["_value"] = variable._value, storage
+            variable.assign(new)
 
     return Mended
 

@@ -37,6 +37,7 @@ class Setup:
         had_model: Whether this or the saved optimizer was given `model=`.
         extras: Saved values for the variables that a subclass adds.
         is_swapped: Whether the model holds the averages now.
+        is_wrapped: Whether a wrapper may skip steps that never reach it.
         left_off: By index, the weights that `fit` has replaced with averages.
     """
 
@@ -48,6 +49,7 @@ class Setup:
     had_model: bool = False
     extras: list[np.ndarray] = dataclasses.field(default_factory=list)
     is_swapped: bool = False
+    is_wrapped: bool = False
     left_off: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def routes(self, router: Router, candidates: Candidates) -> list[Route]:
@@ -76,6 +78,28 @@ class Setup:
         self.undecayed = self.undecayed.without_objects()
 
 
+@dataclasses.dataclass
+class Seen:
+    """The counters when skips were last reported, and what has been watched.
+
+    Attributes:
+        eager_calls: Those since then.
+        streak: The count of calls and of skips when a step last went through.
+        peek: Reads the count of skips.
+        has_warned: Of this streak.
+        is_told: Whether a monitor has warned of a wrapper's skips.
+    """
+
+    iterations: int = 0
+    skips: int = 0
+    nonfinite: Any = 0
+    eager_calls: int = 0
+    streak: tuple[int, int] | None = None
+    peek: Any = None
+    has_warned: bool = False
+    is_told: bool = False
+
+
 class Configurable(RuleHost):
     """Keeps the arguments, and the routing that they led to."""
 
@@ -84,7 +108,7 @@ class Configurable(RuleHost):
     exclude_embeddings: Any
     _setup: Setup
     _steps: Steps | None
-    _reported_skips: int
+    _seen: "Seen"
     _gradient_norm: Variable
     skipped_steps: Variable
 
@@ -93,7 +117,6 @@ class Configurable(RuleHost):
             _settings=Settings(),
             _setup=Setup(model, had_model=model is not None),
             _steps=None,
-            _reported_skips=0,
         )
         super().__init__(name)
 

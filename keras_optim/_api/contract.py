@@ -13,6 +13,7 @@ from keras_optim import _checks as checks
 from keras_optim._api.optimizer import Optimizer
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import to_numpy
 
 _SHAPES = {
@@ -102,7 +103,11 @@ class _Run:
 
     def all_but_skips(self) -> list[np.ndarray]:
         counter = self.optimizer.skipped_steps
-        state = [v for v in self.optimizer.variables if v is not counter]
+        state = [
+            v
+            for v in self.optimizer.variables[: -len(Statistics._fields)]
+            if v is not counter
+        ]
         return self.values() + [to_numpy(v).copy() for v in state]
 
 

@@ -5,16 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_optim import _keras_internals as internals
 from keras_optim._api.optimizer import Optimizer
-
-
-def unwrapped(optimizer: Any) -> list[Any]:
-    """The optimizer, and all that it wraps."""
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        return []
-    inner = getattr(optimizer, "inner_optimizer", None)
-    inside = getattr(optimizer, "optimizers", [inner])
-    return [optimizer, *(x for each in inside for x in unwrapped(each))]
 
 
 def on_model(model: keras.Model) -> list[Any]:
@@ -23,7 +15,7 @@ def on_model(model: keras.Model) -> list[Any]:
     for value in vars(model).values():
         value = list(value.values()) if isinstance(value, dict) else value
         values += value if isinstance(value, list | tuple) else [value]
-    found = {id(x): x for value in values for x in unwrapped(value)}
+    found = {id(x): x for value in values for x in internals.unwrapped(value)}
     return list(found.values())
 
 

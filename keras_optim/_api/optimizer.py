@@ -17,6 +17,7 @@ from keras_optim._api import groups as named_groups
 from keras_optim._api import recipes
 from keras_optim._api.arguments import Hyper
 from keras_optim._api.arguments import Option
+from keras_optim._api.configs import Seen
 from keras_optim._api.reports import Reporting
 from keras_optim._api.sources import CLIPS
 from keras_optim._api.steps import Steps
@@ -28,6 +29,7 @@ from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
+from keras_optim._state.statistics import Statistics
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
@@ -114,14 +116,25 @@ class Optimizer(Reporting):
         self._gradient_norm = self.add_variable(
             (), dtype="float32", name="gradient_norm"
         )
+        self._keep(_seen=Seen())
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras would track the lists, layers and variables in an argument.
         argument = getattr(type(self), name, None)
         if isinstance(argument, settings.Argument):
             argument.__set__(self, value)
+            # This is all that Keras's wrapper tells the optimizer inside.
+            self._setup.is_wrapped |= (
+                name == "loss_scale_factor" and value is None
+            )
         else:
             super().__setattr__(name, value)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The statistics stay last, so that they move no other variable."""
+        statistics = self._steps.plan.statistics if self._steps else ()
+        return [*super().variables, *statistics]
 
     @BACKEND.entry_point
     def build(self, variables: Sequence[Variable]) -> None:
@@ -167,6 +180,7 @@ class Optimizer(Reporting):
         if self._setup.is_swapped:
             raise RuntimeError(averaging.NO_STEPS)
         self._built_steps("apply()").apply(grads, parameters, skip)
+        self._watch()
 
     def stateless_apply(
         self,
@@ -288,7 +302,7 @@ class Optimizer(Reporting):
             if index is not None:
                 averaging.overwrite(BACKEND.store(), parameters[index])
         if BACKEND.is_readable(self.skipped_steps):
-            self._report_skips()
+            self._report_run()
             self._settings.undo_zeroing()
         if (
             missed := self._settings.is_traced
@@ -314,7 +328,9 @@ class Optimizer(Reporting):
             return super().stateless_apply(state, grads, values)
         parameters = self._parameters_for(None, len(values))
         weights, own = [p.weight for p in parameters], outer.variables
-        if len(state) != len(own):
+        # Lists that were stored without the statistics get none back.
+        unlisted = len(Statistics._fields)
+        if len(own) - len(state) not in (0, unlisted):
             raise ValueError(
                 "Argument `optimizer_variables` must hold one value for each "
                 f"of the {len(own)} `optimizer.variables`. Received: "
@@ -324,7 +340,9 @@ class Optimizer(Reporting):
         with keras.StatelessScope(mapping) as scope:
             outer.apply(grads, weights, **given_skip(skip))
         value_of = scope.get_current_value
-        return list(map(value_of, weights)), list(map(value_of, own))
+        return list(map(value_of, weights)), list(
+            map(value_of, own[: len(state)])
+        )
 
     def _build(self, weights: list[Variable], dtype: str) -> None:
         setup, sources = self._setup, self._settings.sources()
@@ -351,6 +369,9 @@ class Optimizer(Reporting):
                 source.is_pinned_off |= source.is_off
         with BACKEND.creating_constants():
             plan.allocate(self.add_variable, BACKEND)
+            with keras.name_scope(self.name, caller=self):
+                plan.statistics = Statistics.allocate(len(weights), dtype)
+        BACKEND.export_with(self, plan.statistics._asdict())
         pending = setup.pending
         setup.let_go()
         self._settings.values["groups"] = named_groups.resolved(

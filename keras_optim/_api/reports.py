@@ -1,8 +1,13 @@
 """The part of an optimizer that reports on its weights and its steps."""
 
 import warnings
+from typing import Any
 
+import numpy as np
+
+from keras_optim._api import diagnosis
 from keras_optim._api import summary
+from keras_optim._api.configs import Seen
 from keras_optim._api.saving import Saveable
 from keras_optim._api.steps import Steps
 from keras_optim._backends import BACKEND
@@ -11,13 +16,22 @@ from keras_optim._routing.route import Route
 from keras_optim._step.scalars import of_groups
 from keras_optim._tensors import to_numpy
 
+WRAPPER_SKIPS = (
+    "Keras's `LossScaleOptimizer` skips a step whose gradients are not finite, "
+    "and halves its scale. To learn which weights are at fault, compile with "
+    "`keras_optim.LossScaleOptimizer(optimizer)`."
+)
+# Skips in a row before a warning: from the start, later, and under a loss
+# scale, which takes 15 to fall from its default to 1.
+_FIRST_PATIENCE, _PATIENCE, _SCALED_PATIENCE = 3, 10, 16
+
 
 class NotBuiltError(ValueError, AttributeError):
     """An `AttributeError` too, since frameworks probe every property."""
 
 
 class Reporting(Saveable):
-    """Reads, and changes nothing."""
+    """Tells what the routing is, and what the steps have met."""
 
     @property
     def routing(self) -> list[Record]:
@@ -51,6 +65,22 @@ class Reporting(Saveable):
         path = BACKEND.entry_point(steps.describe)()
         summary.show(self.name, steps.plan.parameters, self.routing, path)
 
+    def diagnose(self) -> diagnosis.Diagnosis:
+        """A record for each weight. It prints as a table, the worst first.
+
+        Each has `path`, `rule`, `gradient_norm` (at the last call, after
+        scaling and before clipping), `weight_norm`, and `nonfinite_steps`
+        (since build, loading or a reset).
+
+        Example:
+
+        >>> optimizer, weight = SGD(), keras.Variable([3.0, 4.0])
+        >>> optimizer.apply([keras.ops.zeros((2,))], [weight])
+        >>> optimizer.diagnose()[0].weight_norm
+        5.0
+        """
+        return diagnosis.of(self._built_steps("diagnose()").plan)
+
     def _rate_scale(self, route: Route) -> float:
         """A weight's learning rate over the optimizer's, for display."""
         values = {
@@ -68,17 +98,73 @@ class Reporting(Saveable):
             0
         ]
 
-    def _report_skips(self) -> None:
-        total = int(to_numpy(self.skipped_steps))
-        count = total - self._reported_skips
-        self._keep(_reported_skips=total)
-        if count > 0:
-            warnings.warn(
-                f"{type(self).__name__} skipped {count} "
-                f"step{'s' * (count > 1)} of this run, for gradients that were "
-                "not finite, a row index out of range, or `skip=`.",
-                stacklevel=3,
+    def _watch(self) -> None:
+        """Warns of a streak of skips in an eager loop, without waiting."""
+        seen, steps = self._seen, self._built_steps("apply()")
+        if BACKEND.is_tracing(self.skipped_steps):
+            return
+        seen.eager_calls += 1
+        seen.peek = seen.peek or BACKEND.peeker()
+        if (now := seen.peek(self.skipped_steps, seen.eager_calls)) is None:
+            return
+        calls, skips = np.subtract(now, seen.streak or (0, seen.skips))
+        patience = _PATIENCE if seen.streak else _FIRST_PATIENCE
+        if calls != skips:
+            seen.streak, seen.has_warned = now, False
+        elif skips >= (_SCALED_PATIENCE if steps.loss_scale else patience):
+            if not seen.has_warned:
+                seen.has_warned = True
+                self._warn(
+                    f"has skipped its last {skips} steps", self._culprits()
+                )
+
+    def _report_run(self) -> None:
+        """Warns of the skips since the last report."""
+        seen, steps = self._seen, self._built_steps("summary()")
+        calls, skips, _ = map(to_numpy, self._counters())
+        count, has_moved = int(skips) - seen.skips, calls != seen.iterations
+        scaled, cause = steps.latest_loss_scale, self._culprits()
+        counts = steps.plan.statistics.counts()
+        self._keep(_seen=Seen(int(calls), int(skips), counts))
+        # A loss scale finds its level by overflowing now and then.
+        is_usual = scaled and has_moved and to_numpy(scaled.scale) >= 1
+        if count > 0 and not is_usual:
+            self._warn(
+                f"skipped {count} step{'s' * (count > 1)} of this run", cause
             )
+        elif self._setup.is_wrapped and not (
+            has_moved or count or seen.is_told
+        ):
+            self._warn("got no step of this run", WRAPPER_SKIPS)
+
+    def _culprits(self, since: Any = None) -> str:
+        """Why steps were skipped, since the counts of the last report."""
+        plan = self._built_steps("diagnose()").plan
+        new = plan.statistics.counts() - (
+            self._seen.nonfinite if since is None else since
+        )
+        paths = [
+            f"'{p.route.path}'"
+            for p in plan.parameters[::-1]
+            if new[p.index] > 0
+        ]
+        if not paths:
+            return (
+                "No gradient was at fault, so it was `skip=`, a row index out "
+                "of range, or a hyperparameter that was not finite."
+            )
+        more = f" and {len(paths) - 4} more" * (len(paths) > 4)
+        return (
+            "Gradients were not finite, or too large, for these weights, the "
+            f"one nearest the output first: {', '.join(paths[:4])}{more}. Look "
+            "at what follows the first, and see `optimizer.diagnose()`."
+        )
+
+    def _warn(self, what: str, cause: str) -> None:
+        name = type(self).__name__
+        warnings.warn(
+            f"{name} {what}. {cause} (Optimizer {self.name!r}.)", stacklevel=2
+        )
 
     def _built_steps(self, what: str) -> Steps:
         if self._steps is None:

@@ -13,6 +13,7 @@ import numpy as np
 from keras_optim import _keras_internals as internals
 from keras_optim._api import building
 from keras_optim._api.configs import Configurable
+from keras_optim._api.configs import Seen
 from keras_optim._backends import BACKEND
 from keras_optim._saving import checkpoint
 from keras_optim._saving import keras_checkpoint
@@ -23,6 +24,7 @@ from keras_optim._saving.checkpoint import Saved
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
 from keras_optim._state import keys
 from keras_optim._state.plan import Counters
+from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
@@ -94,7 +96,11 @@ class Saveable(Configurable):
         theirs = KerasCheckpoint(
             {str(i): x for i, x in enumerate(arrays)}, self._rule_name
         )
-        if len(arrays) != len(self.variables) and theirs.fits(self._steps.plan):
+        is_whole = len(self.variables) - len(arrays) in (
+            0,
+            len(Statistics._fields),
+        )
+        if not (is_whole and misfit is None) and theirs.fits(self._steps.plan):
             theirs.is_announced = False
             self._load(theirs)
         elif misfit or len(arrays) > len(self.variables):
@@ -131,7 +137,6 @@ class Saveable(Configurable):
 
     def _load(self, saved: Checkpoint) -> None:
         settings = self._settings
-        settings.undo_loading_by_position(saved.assigned.get("learning_rate"))
         saved.adapt(self._run(), self._rule_names(), self.built)
         if self._steps is None:
             self._setup.pending = saved
@@ -184,7 +189,10 @@ class Saveable(Configurable):
     def _set_counters(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             BACKEND.assign(getattr(self._counters(), name), value)
-        self._keep(_reported_skips=int(to_numpy(self.skipped_steps)))
+        for variable in self._steps.plan.statistics if self._steps else ():
+            BACKEND.assign(variable, np.zeros(shape_of(variable)))
+        calls, skips, _ = map(to_numpy, self._counters())
+        self._keep(_seen=Seen(int(calls), int(skips)))
 
     def _set_variables(self, pairs: list[tuple[Variable, np.ndarray]]) -> None:
         sources = self._settings.sources().items()
@@ -225,7 +233,8 @@ class Saveable(Configurable):
         """The variables that a subclass has added."""
         sources = self._settings.sources().values()
         known = [*self._counters(), *(source.variable for source in sources)]
-        known += self._steps.plan.state() if self._steps else []
+        if self._steps is not None:
+            known += [*self._steps.plan.state(), *self._steps.plan.statistics]
         ours = set(map(id, known))
         return [v for v in self.variables if id(v) not in ours]
 
@@ -252,15 +261,19 @@ class Saveable(Configurable):
 
 
 def load_wrapper(wrapper: Any, store: Any, load: Callable[..., None]) -> None:
-    """Loads Keras's `LossScaleOptimizer`, if it wraps one of ours.
+    """Loads `LossScaleOptimizer` or `MultiOptimizer`, around one of ours.
 
     Keras's own `load` goes by position. It would drop the loss scale when the
-    count of variables differs, and else overwrite the hyperparameters. The
+    count of variables differs, and else overwrite the hyperparameters. Each
     inner optimizer has a group of its own in the file.
     """
-    inner, keys = wrapper.inner_optimizer, set(store.keys())
-    if not isinstance(inner, Saveable):
+    inner, keys = getattr(wrapper, "inner_optimizer", None), set(store.keys())
+    if not any(isinstance(x, Saveable) for x in internals.unwrapped(wrapper)):
         load(wrapper, store)
+        return
+    if inner is None:
+        if "0" in keys:
+            BACKEND.assign(wrapper.iterations, np.asarray(store["0"]))
         return
     first = [np.asarray(store[k]) for k in "01234" if k in keys]
     if not keras_checkpoint.is_of_wrapper(first):

@@ -179,15 +179,6 @@ class Settings:
             for source in own.values():
                 source._write(source.given)
 
-    def undo_loading_by_position(self, saved_rate: float | None) -> None:
-        """Keras's `MultiOptimizer` fills all variables before it asks us."""
-        for name, source in self.sources().items():
-            if source.variable_fits and not source.is_function:
-                if name != "learning_rate" or _is_close(
-                    source.current(), saved_rate
-                ):
-                    source._write(source.given)
-
     def unless_zeroed(self, values: dict[str, Scalar]) -> dict[str, Scalar]:
         """`values`, with what was given in place of a reset's zeros."""
         own = self.in_variables()
@@ -208,10 +199,6 @@ class Settings:
 
 def _rounded(number: float, dtype: str) -> float:
     return float(np.asarray(number, dtype))
-
-
-def _is_close(rate: float, other: float | None) -> bool:
-    return other is not None and bool(np.float32(rate) == np.float32(other))
 
 
 def witnesses(names: Collection[str]) -> list[str]:

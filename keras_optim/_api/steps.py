@@ -80,6 +80,10 @@ class Steps:
             run(Inputs(prepared, self.values(), skip, has_bad_index))
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
 
+    @property
+    def latest_loss_scale(self) -> LossScale | None:
+        return None if self._latest is None else self._latest.loss_scale
+
     def forget(self) -> None:
         """Drops all that was bound to the plan, which has changed."""
         self.kernels = dataclasses.replace(self.kernels)

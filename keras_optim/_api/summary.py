@@ -43,7 +43,7 @@ def show(
             math.prod(v.shape) * np.dtype(v.dtype).itemsize
             for v in parameter.state.values()
         )
-    console = rich.console.Console(highlight=False)
+    console = rich.console.Console(highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     console.print(f'[bold]Optimizer: "{rich.markup.escape(name)}"[/]')

@@ -12,12 +12,15 @@ from keras import ops
 
 from keras_optim._contracts.store import Store
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Peek = Callable[[Variable, int], tuple[int, int] | None]
+"""Returns the tag of this or an earlier call, and the counter's value then."""
 
 
 class Backend:
@@ -57,6 +60,15 @@ class Backend:
 
     def save_as_int32(self, counter: Variable) -> None:
         """Keeps the type that the backend's own checkpoints hold for it."""
+
+    def export_with(
+        self, optimizer: Any, variables: dict[str, Variable]
+    ) -> None:
+        """Has variables that no checkpoint holds go into exported graphs."""
+
+    def peeker(self) -> Peek:
+        """A function that reads a counter, if that needs no wait."""
+        return lambda counter, tag: (tag, int(to_numpy(counter)))
 
     def store(self) -> Store:
         """A store over the variables themselves, for use outside a step."""

@@ -13,6 +13,7 @@ from keras_optim._contracts.backend import Backend
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.parameter import Recipe
+from keras_optim._state.statistics import Statistics
 from keras_optim._types import Shape
 from keras_optim._types import Variable
 
@@ -45,6 +46,7 @@ class Plan:
         self.recipes = {p.recipe.name: p.recipe for p in parameters}
         is_wide = any(p.dtype == "float64" for p in parameters)
         self.dtype = "float64" if is_wide else "float32"
+        self.statistics: Statistics
         self.starts: list[tuple[Variable, keras.Initializer]] = []
 
     def allocate(self, add_variable: AddVariable, backend: Backend) -> None:

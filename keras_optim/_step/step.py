@@ -19,6 +19,7 @@ from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.store import Store
+from keras_optim._state import statistics
 from keras_optim._state.bucket import Rates
 from keras_optim._state.bucket import into_buckets
 from keras_optim._state.parameter import Parameter
@@ -87,6 +88,7 @@ class Step:
         self.plan = plan = kernels.plan
         self.config = config = plan.config
         self.present = list(present)
+        self._places: Tensor = None
         given = {p.index for p in present}
         # A weight that was frozen is out of reach of a stateless step.
         others = [
@@ -98,7 +100,7 @@ class Step:
         self.absent = others if config.accumulates else []
         unfrozen = self.present + others
         self.stepped = plan.state() + [p.weight for p in unfrozen]
-        self.variables = [*plan.counters, *self.stepped]
+        self.variables = [*plan.counters, *self.stepped, *plan.statistics]
         if loss_scale:
             self.variables += [loss_scale.scale, loss_scale.streak]
 
@@ -183,8 +185,11 @@ class Step:
         decision = Decision(values, hypers, scale, number, calls)
         norms = self.meter(store, gradients, decision.scalars(config))
         norms = times(norms, abs(scale))
+        limit = values.get(str(config.clip))
+        usable = limits.are_usable(config, self.present, norms, limit)
+        self._note(store, norms, usable)
         checks = config.skip_nonfinite or self.loss_scale
-        is_sound = self._is_sound(norms, decision) if checks else True
+        is_sound = self._is_sound(usable, decision) if checks else True
         flags = decide.decide(
             config, is_sound, calls, inputs.skip, inputs.has_bad_index
         )
@@ -275,10 +280,30 @@ class Step:
             )
             store.when(flag, run, self.stepped)
 
-    def _is_sound(self, norms: Tensor, decision: Decision) -> Tensor:
+    def _note(self, store: Store, norms: Tensor, usable: Tensor) -> None:
+        """Keeps the statistics. A weight without a gradient has a norm of 0."""
+        columns = [
+            ops.nan_to_num(norms, statistics.NAN, statistics.INFINITY),
+            cast(~usable, "int32"),
+        ]
+        if len(self.present) < len(self.plan.parameters):
+            if self._places is None:
+                places = {p.index: i + 1 for i, p in enumerate(self.present)}
+                numbers = [places.get(p.index, 0) for p in self.plan.parameters]
+                self._places = self.backend.constants(
+                    tuple(numbers), columns[1]
+                )
+            columns = [
+                ops.take(
+                    ops.concatenate([ops.zeros_like(x[:1]), x]), self._places
+                )
+                for x in columns
+            ]
+        store.write(self.plan.statistics.gradient_norms, columns[0])
+        store.add(self.plan.statistics.nonfinite_steps, columns[1])
+
+    def _is_sound(self, usable: Tensor, decision: Decision) -> Tensor:
         values = decision.values
-        limit = values.get(str(self.config.clip))
-        usable = limits.are_usable(self.config, self.present, norms, limit)
         scalars = [
             x
             for own in (values, *decision.hypers.values())

@@ -11,6 +11,7 @@ from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.kernels import JaxKernels
 from keras_optim._backends.jax.store import JaxStore
+from keras_optim._contracts.backend import Peek
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Inputs
 from keras_optim._step.step import Step
@@ -40,6 +41,20 @@ class JaxBackend(base.Framework):
 
     def eagerly(self) -> Any:
         return jax.core.eval_context()
+
+    def peeker(self) -> Peek:
+        held: list[Any] = []
+
+        def peek(counter: Variable, tag: int) -> tuple[int, int] | None:
+            if not held or held[1].is_deleted():
+                held[:] = tag, counter.value
+            if not held[1].is_ready():
+                return None
+            earlier, value = held
+            held[:] = tag, counter.value
+            return earlier, int(value.addressable_data(0))
+
+        return peek
 
     def try_out(self, function: Callable[[], Any]) -> None:
         jax.eval_shape(function)

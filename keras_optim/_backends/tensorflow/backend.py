@@ -15,6 +15,7 @@ from keras_optim._backends.tensorflow.kernels import TensorFlowKernels
 from keras_optim._backends.tensorflow.store import EveryCopyStore
 from keras_optim._backends.tensorflow.store import TensorFlowStore
 from keras_optim._contracts.backend import Function
+from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.store import Store
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Inputs
@@ -93,6 +94,25 @@ class TensorFlowBackend(base.Framework):
 
         counter._serialize_to_tensors = serialize
         counter._restore_from_tensors = restore
+
+    def export_with(
+        self, optimizer: Any, variables: dict[str, Variable]
+    ) -> None:
+        tracked = optimizer._trackable_children
+
+        def children(save_type: Any = "checkpoint", **options: Any) -> Any:
+            extra = variables if save_type == "savedmodel" else {}
+            return {**tracked(save_type, **options), **extra}
+
+        vars(optimizer)["_trackable_children"] = children
+
+    def peeker(self) -> Peek:
+        def peek(counter: Variable, tag: int) -> tuple[int, int] | None:
+            if self.device(counter) != "cpu" or tf.distribute.has_strategy():
+                return None
+            return tag, int(self.store().read(counter))
+
+        return peek
 
     def store(self) -> Store:
         return EveryCopyStore()

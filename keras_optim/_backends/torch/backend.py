@@ -20,6 +20,7 @@ from keras_optim._backends.torch.kernels import TorchKernels
 from keras_optim._backends.torch.runner import Runner
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._contracts.backend import Function
+from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.store import Store
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Step
@@ -67,6 +68,9 @@ class TorchBackend(base.Framework):
                 return function(*args, **kwargs)
 
         return eager
+
+    def peeker(self) -> Peek:
+        return on_device.Peeker()
 
     def store(self) -> Store:
         return ShardedStore(lambda variable: variable.value)

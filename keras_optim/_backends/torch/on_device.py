@@ -8,9 +8,13 @@ import keras
 import torch
 from torch.overrides import TorchFunctionMode
 
+from keras_optim._backends.torch.gpu.lanes import is_capturing
+from keras_optim._backends.torch.replicas import is_sharded
 from keras_optim._types import Tensor
+from keras_optim._types import Variable
 
 _MAX_BRANCHES = 4
+_PEEK_PERIOD = 8
 
 
 class NumbersOnDevice(TorchFunctionMode):
@@ -66,3 +70,26 @@ def without_waiting(schedule: Callable[[], Any]) -> Tensor:
         return torch.where(flag, *sides)
 
     return follow(())
+
+
+class Peeker:
+    """Reads a counter at once on a CPU, and on CUDA once a copy has arrived."""
+
+    def __init__(self) -> None:
+        self.pending: tuple[int, Tensor, Any] | None = None
+
+    def __call__(self, counter: Variable, tag: int) -> tuple[int, int] | None:
+        value = counter.value
+        value = value.to_local() if is_sharded(value) else value
+        if value.is_cpu:
+            return tag, value.item()
+        if not value.is_cuda or tag % _PEEK_PERIOD or is_capturing():
+            return None
+        earlier = self.pending
+        if earlier is not None and not earlier[2].query():
+            return None
+        host = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=True)
+        host.copy_(value, non_blocking=True)
+        event = torch.cuda.current_stream(value.device).record_event()
+        self.pending = tag, host, event
+        return None if earlier is None else (earlier[0], earlier[1].tolist())

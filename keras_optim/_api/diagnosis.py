@@ -1,0 +1,82 @@
+"""What `optimizer.diagnose()` returns."""
+
+import dataclasses
+import io
+import math
+from typing import Any
+
+import numpy as np
+import rich.console
+import rich.table
+import rich.text
+
+from keras_optim._state.plan import Plan
+from keras_optim._tensors import to_numpy
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The state of one weight."""
+
+    path: str
+    rule: str
+    gradient_norm: float
+    weight_norm: float
+    nonfinite_steps: int
+
+
+class Diagnosis(list[Finding]):
+    """In the order of the weights. As text, it is a table with the worst first.
+
+    A bad gradient spreads towards the input, so among equals, the weight
+    nearest the output comes first.
+    """
+
+    def __repr__(self) -> str:
+        def badness(x: Finding) -> tuple[float, ...]:
+            is_bad = not math.isfinite(x.gradient_norm + x.weight_norm)
+            is_sound = not (is_bad or x.nonfinite_steps)
+            return (
+                -x.nonfinite_steps,
+                -is_bad,
+                -x.gradient_norm if is_sound else 0,
+            )
+
+        table = rich.table.Table(
+            "Variable",
+            "Rule",
+            "Gradient norm",
+            "Weight norm",
+            "Steps not finite",
+        )
+        table.columns[0].overflow = "fold"
+        for x in sorted(reversed(self), key=badness):
+            norms = (f"{norm:.4g}" for norm in (x.gradient_norm, x.weight_norm))
+            cells = (x.path, x.rule, *norms, str(x.nonfinite_steps))
+            table.add_row(*map(rich.text.Text, cells))
+        text = io.StringIO()
+        rich.console.Console(
+            file=text, width=200, color_system=None, force_jupyter=False
+        ).print(table)
+        return text.getvalue().rstrip()
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(repr(self))  # A notebook would print a list.
+
+
+def of(plan: Plan) -> Diagnosis:
+    norms, counts = plan.statistics.norms(), plan.statistics.counts()
+    return Diagnosis(
+        Finding(
+            p.route.path,
+            p.route.rule,
+            float(norms[p.index]),
+            norm_of(to_numpy(p.weight)),
+            int(counts[p.index]),
+        )
+        for p in plan.parameters
+    )
+
+
+def norm_of(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values.astype("float64").ravel()))

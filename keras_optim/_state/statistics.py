@@ -1,0 +1,49 @@
+"""What the step notes of each gradient. No file holds it."""
+
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from keras_optim._tensors import to_numpy
+from keras_optim._types import Variable
+
+# Every variable stays finite, as users and tools check that of a run's state.
+NAN, INFINITY = -1.0, -2.0
+
+
+class Statistics(NamedTuple):
+    """Vectors with an entry for each weight.
+
+    Attributes:
+        gradient_norms: Those of the last call, or `NAN` or `INFINITY`.
+        nonfinite_steps: The calls in which the gradient could not be used.
+    """
+
+    gradient_norms: Variable
+    nonfinite_steps: Variable
+
+    @classmethod
+    def allocate(cls, count: int, dtype: str) -> "Statistics":
+        return cls(
+            *(
+                keras.Variable(
+                    "zeros",
+                    (count,),
+                    kind,
+                    trainable=False,
+                    aggregation="none",
+                    name=name,
+                )
+                for name, kind in zip(cls._fields, (dtype, "int"))
+            )
+        )
+
+    def norms(self) -> np.ndarray:
+        stored = to_numpy(self.gradient_norms).astype("float64")
+        return np.select(
+            [stored == NAN, stored == INFINITY], [np.nan, np.inf], stored
+        )
+
+    def counts(self) -> np.ndarray:
+        return np.array(to_numpy(self.nonfinite_steps))
