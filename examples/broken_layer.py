@@ -16,7 +16,7 @@ class Root(layers.Layer):
     """`where` hides the root of a negative value, but not from the gradient."""
 
     def call(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        return ops.where(x > 0, ops.sqrt(x), 0)
+        return ops.where(x > 0, x**0.5, 0)
 
 
 def build_model(width: int = 1) -> keras.Model:

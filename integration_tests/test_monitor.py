@@ -102,7 +102,7 @@ class Pair(keras.Model):
 
     def compile(self):
         super().compile(
-            optimizer=None, loss="mse", run_eagerly=BACKEND == "jax"
+            optimizer="sgd", loss="mse", run_eagerly=BACKEND == "jax"
         )
         self.generating, self.judging = Adam(name="g"), Adam(name="d")
         for optimizer, part in self.pairs():

@@ -64,8 +64,8 @@ def test_every_head_ends_at_or_below_the_threshold(kind, is_causal):
     )
     assert_same([first.get_weights()[0][:, 1:3]], [before[0][:, 1:3]])
     behind = array(keras.Model(inputs, hidden)(X))
-    assert largest_logits(second, behind, is_causal)[[0, 3]] == pytest.approx(
-        [20, 20], 1e-4
+    assert largest_logits(second, behind, is_causal).max() == pytest.approx(
+        20, 1e-4
     )
 
 

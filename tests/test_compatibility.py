@@ -87,7 +87,7 @@ def test_public_names_and_signatures():
 
 
 def assert_holds_the_stored_state(model, name):
-    path = fixtures.FOLDER / f"{name}.keras"
+    path = fixtures.stored(name, "keras")
     loaded = saved_state(model.optimizer)
     with h5py.File(
         io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5"))
@@ -103,13 +103,13 @@ def assert_holds_the_stored_state(model, name):
 
 @pytest.mark.parametrize("name", fixtures.CASES)
 def test_a_stored_model_loads_whole_and_resumes(name):
-    model = keras.saving.load_model(fixtures.FOLDER / f"{name}.keras")
+    model = keras.saving.load_model(fixtures.stored(name, "keras"))
     assert_holds_the_stored_state(model, name)
     assert_resumes(model, name)
 
 
 def assert_resumes(model, name):
-    truth = np.load(fixtures.FOLDER / f"{name}.npz").values()
+    truth = np.load(fixtures.stored(name, "npz")).values()
     # SOAP's bases, and low-bit rounding, magnify the backends' differences.
     assert_close(fixtures.advance(model, range(3, 6)), truth, 2e-3)
 
@@ -124,7 +124,7 @@ def read_tf(model, folder, name):
 
 def read_list(model, folder, name):
     stored = keras.saving.load_model(
-        fixtures.FOLDER / f"{name}.keras", compile=False
+        fixtures.stored(name, "keras"), compile=False
     )
     model.set_weights(stored.get_weights())
     values = pickle.loads((folder / "variables.pickle").read_bytes())
@@ -144,7 +144,7 @@ def read_list(model, folder, name):
 )
 def test_a_checkpoint_by_path_or_position_loads_whole(name, read, tmp_path):
     form = read.__name__.removeprefix("read_")
-    shutil.unpack_archive(fixtures.FOLDER / f"{name}.{form}.zip", tmp_path)
+    shutil.unpack_archive(fixtures.stored(name, f"{form}.zip"), tmp_path)
     model = fixtures.compiled(name)
     read(model, tmp_path, name)
     assert_holds_the_stored_state(model, name)

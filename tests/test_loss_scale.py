@@ -9,6 +9,7 @@ from keras_optim import Adam
 from keras_optim import LossScaleOptimizer
 from keras_optim import RowwiseAdagrad
 from keras_optim import SparseRows
+from tests.helpers import BACKEND
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -26,6 +27,22 @@ def skipped(run):
     return int(array(run.optimizer.inner_optimizer.skipped_steps))
 
 
+def step(run, grads):
+    """On JAX, Keras's wrapper has only its stateless form."""
+    if BACKEND != "jax":
+        return run.step(grads)
+    state, weights = (
+        [v.value for v in x] for x in (run.optimizer.variables, run.variables)
+    )
+    new = run.optimizer.stateless_apply(
+        state, list(map(run.tensor, grads)), weights
+    )
+    for variable, value in zip(
+        run.variables + run.optimizer.variables, sum(new, [])
+    ):
+        variable.assign(value)
+
+
 @pytest.mark.parametrize("inner", [Adam, keras.optimizers.Adam])
 def test_equals_keras_s(inner):
     options = {"learning_rate": 0.1, "epsilon": 1.0, "global_clipnorm": 2.0}
@@ -39,7 +56,7 @@ def test_equals_keras_s(inner):
     for t, grads in enumerate(gradient_series(SHAPES, 12)):
         factor = np.inf if t in (1, 2, 9) else scale_of(theirs)
         for run in (ours, theirs):
-            run.step([g * factor for g in grads])
+            step(run, [g * factor for g in grads])
         assert scale_of(ours) == scale_of(theirs)
     assert_close(ours.updates, theirs.updates)
     assert inner is not Adam or skipped(ours) == 3

@@ -35,7 +35,7 @@ def keras_class(name):
         return cls
 
     class Mended(cls):
-        """Keras overwrites, in place, the old iterate that it goes on to use."""
+        """Keras overwrites the old iterate, which it goes on to use."""
 
         def assign_sub(self, variable, value):
             self.__dict__["held"] = variable, variable._value

@@ -44,7 +44,8 @@ def test_equals_the_reference(name, options, gpu):
     case = CASES[name]
     weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 4)
     run = Run(make(name, fast_path=True, **options), weights).steps(series)
-    assert ON_TRITON in path_of(run.optimizer)
+    # No kernel is written for sums over columns.
+    assert (ON_TRITON in path_of(run.optimizer)) == (name != "Adafactor")
     options = {"weight_decay": 0.1} | case.variants[0] | options
     truth = train(case.reference, weights, series, case.rate, **options)
     assert_close(run.updates, truth, case.tolerance)

@@ -85,13 +85,21 @@ class TensorFlowBackend(base.Framework):
         # The variable is int64, as TensorFlow keeps int32 ones on the host,
         # where XLA on a GPU cannot reach them. `tf.train.Checkpoint` reads only
         # the type that it would write.
+        # A SavedModel records the variable's own type, so it must get that.
+        saved_as, tracked = [tf.int32], counter._trackable_children
+
+        def children(save_type: Any = "checkpoint", **options: Any) -> Any:
+            saved_as[0] = tf.int64 if save_type == "savedmodel" else tf.int32
+            return tracked(save_type, **options)
+
         def serialize() -> dict[str, Tensor]:
             value = self.store().read(counter)
-            return {"VARIABLE_VALUE": tf.cast(value, tf.int32)}
+            return {"VARIABLE_VALUE": tf.cast(value, saved_as[0])}
 
         def restore(tensors: dict[str, Tensor]) -> Any:
             return self.store().write(counter, tensors["VARIABLE_VALUE"])
 
+        counter._trackable_children = children
         counter._serialize_to_tensors = serialize
         counter._restore_from_tensors = restore
 
