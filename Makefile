@@ -100,7 +100,7 @@ $(DEMO)/ready:
 # KerasHub 0.32 does not import on Keras 3.16.
 .venv-hub/ready: .venv/ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-hub \
-		keras==3.15.1 keras-hub==0.32.0 regex "tokenizers<1" sentencepiece
+		keras==3.15.1 keras-hub==0.32.0 keras-rs==0.4.0 regex "tokenizers<1" sentencepiece
 	touch $@
 
 .venv-oldest/ready: .venv/ready

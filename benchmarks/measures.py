@@ -221,3 +221,43 @@ def tables() -> tuple[dict[str, float], int]:
     return harness.interleave(steps, 9, 5) | harness.interleave(
         peers, 2, 1
     ), scratch
+
+
+def drop_in(name: str) -> list[float]:
+    """Keras's time over ours, on large and on deep."""
+    ratios = []
+    for workload in ("large", "deep"):
+        steps = {
+            key: on(workload, getattr(package, name)())
+            for key, package in (
+                ("ours", keras_optim),
+                ("Keras", keras.optimizers),
+            )
+        }
+        times = harness.interleave(steps, rounds=7, calls=2)
+        ratios.append(times["Keras"] / times["ours"])
+    return ratios
+
+
+def drop_ins(names: Sequence[str]) -> list[list[float]]:
+    return list(map(drop_in, names))
+
+
+def sparse_fits() -> list[float]:
+    """Milliseconds of a `fit` step on two tables, and the larger's scratch."""
+    count, fits = 100, {}
+    for rows in (100_000, 10_000_000):
+        table = keras.layers.Embedding(rows, 32, embeddings_initializer="ones")
+        top = [keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, *top])
+        keras_optim.use_sparse_gradients(model)
+        model.compile(keras_optim.RowwiseAdagrad(), "mse")
+        ids = np.random.default_rng(0).integers(
+            rows, size=256 * count, dtype="int32"
+        )
+        fits[str(rows)] = functools.partial(
+            model.fit, ids, ids % 2, 256, verbose=0
+        )
+    times = harness.interleave(fits, rounds=4, calls=1)
+    scratch = steppers.scratch_bytes(Step(fits[str(rows)]))
+    return [*(ms / count for ms in times.values()), scratch / 2**20]

@@ -254,6 +254,27 @@ def sparse(backends: list[str]) -> str:
     return table(header, rows)
 
 
+def sparse_fit(backends: list[str]) -> str:
+    rows = []
+    for backend in backends:
+        small, large, scratch = measure(backend, "sparse_fits")
+        rows.append([backend, small, large, large / small, scratch])
+    sizes = ["100,000 rows (ms)", "10,000,000 rows (ms)"]
+    return table(["Backend", *sizes, "Ratio", "Scratch, MiB"], rows)
+
+
+def drop_ins(backends: list[str]) -> str:
+    names = ["Adafactor", "Adamax", "Ftrl", "Lamb", "Lion", "Nadam"]
+    names.append("ScheduleFreeAdamW")
+    results = [measure(backend, "drop_ins", names) for backend in backends]
+    rows = [
+        [name, *(x for pair in pairs for x in pair)]
+        for name, *pairs in zip(names, *results)
+    ]
+    header = [f"{b}, {x}" for b in backends for x in ("large", "deep")]
+    return table(["vs Keras", *header], rows)
+
+
 SECTIONS: dict[str, Callable[[list[str]], str]] = {
     section.__name__: section
     for section in (
@@ -263,6 +284,8 @@ SECTIONS: dict[str, Callable[[list[str]], str]] = {
         many_shapes,
         accumulation,
         sparse,
+        sparse_fit,
+        drop_ins,
         memory,
         fit,
         scaling,

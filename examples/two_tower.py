@@ -1,8 +1,6 @@
 """A two-tower recommender: row-wise Adagrad on the tables, Muon on the towers.
 
-The ratings are synthetic: users and items have hidden tastes. The model trains
-once through plain `fit`, and once with a `train_step` that keeps the tables'
-gradients sparse. (TensorFlow's `fit` does that by itself.)
+The ratings are synthetic: users and items have hidden tastes.
 """
 
 import argparse
@@ -15,7 +13,7 @@ from keras import ops
 
 from keras_optim import Group
 from keras_optim import Muon
-from keras_optim import SparseRows
+from keras_optim import use_sparse_gradients
 
 USERS, ITEMS, WIDTH = 2000, 1000, 16
 
@@ -33,58 +31,11 @@ class TwoTower(keras.Model):
         ]
 
     def call(self, ids: Any) -> Any:
-        return self.score(
-            [table(ids[:, i]) for i, table in enumerate(self.tables)]
+        users, items = (
+            tower(table(ids[:, i]))
+            for i, (table, tower) in enumerate(zip(self.tables, self.towers))
         )
-
-    def score(self, rows: list[Any]) -> Any:
-        users, items = (tower(x) for tower, x in zip(self.towers, rows))
         return ops.sum(users * items, axis=1)
-
-    def error(self, rows: list[Any], ratings: Any) -> Any:
-        return ops.mean(ops.square(self.score(rows) - ratings))
-
-
-class SparseOnJax(TwoTower):
-    """Differentiates with respect to the looked-up rows, not the tables."""
-
-    def train_step(self, state: Any, data: Any) -> Any:
-        import jax
-
-        (weights, others, slots, metrics), (ids, ratings) = state, data
-        tables, towers = weights[:2], weights[2:]
-
-        def error(rows: list[Any], towers: list[Any]) -> Any:
-            with keras.StatelessScope(
-                list(zip(self.trainable_variables[2:], towers))
-            ):
-                return self.error(rows, ratings)
-
-        rows = [table[ids[:, i]] for i, table in enumerate(tables)]
-        loss, (by_row, dense) = jax.value_and_grad(error, (0, 1))(rows, towers)
-        sparse = [SparseRows(ids[:, i], g) for i, g in enumerate(by_row)]
-        weights, slots = self.optimizer.stateless_apply(
-            slots, sparse + dense, weights
-        )
-        return {"batch_loss": loss}, (weights, others, slots, metrics)
-
-
-class SparseOnTorch(TwoTower):
-    """The same, with autograd."""
-
-    def train_step(self, data: Any) -> Any:
-        import torch
-
-        (ids, ratings), weights = data, self.trainable_variables
-        rows = [
-            w.value[ids[:, i]].detach().requires_grad_()
-            for i, w in enumerate(weights[:2])
-        ]
-        loss = self.error(rows, ratings)
-        grads = torch.autograd.grad(loss, rows + [w.value for w in weights[2:]])
-        sparse = [SparseRows(ids[:, i], g) for i, g in enumerate(grads[:2])]
-        self.optimizer.apply([*sparse, *grads[2:]], weights)
-        return {"batch_loss": loss.detach()}
 
 
 def ratings(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -98,28 +49,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     ids, scores = ratings(256 * parser.parse_args().steps + 4096)
-    sparse = {"jax": SparseOnJax, "torch": SparseOnTorch}.get(
-        keras.backend.backend()
+    keras.utils.set_random_seed(0)
+    model = TwoTower()
+    model(ids[:1])
+    use_sparse_gradients(model)
+    tables = Group("*_table", rule="rowwise_adagrad", learning_rate_scale=30)
+    # Without `model=`, the last Dense would be taken for a head.
+    optimizer = Muon(
+        3e-3,
+        model=model,
+        groups=[tables],
+        use_ema=True,
+        ema_update_frequency=10,
+        ema_momentum=0.9,
     )
-    for cls in filter(None, (TwoTower, sparse)):
-        keras.utils.set_random_seed(0)
-        model = cls()
-        model(ids[:1])
-        optimizer = Muon(
-            3e-3,
-            model=model,  # Or the last Dense would be taken for a head.
-            groups=[
-                Group("*_table", rule="rowwise_adagrad", learning_rate_scale=30)
-            ],
-            use_ema=True,
-        )
-        model.compile(optimizer, "mse")
-        model.fit(ids[4096:], scores[4096:], batch_size=256, shuffle=False)
-        # `fit` has ended with the averages in the model.
-        error = model.evaluate(ids[:4096], scores[:4096], verbose=0)
-        print(
-            f"{cls.__name__}: error {error:.4f} (variance {scores.var():.2f})"
-        )
+    model.compile(optimizer, "mse")
+    model.fit(ids[4096:], scores[4096:], batch_size=256, shuffle=False)
+    # `fit` has ended with the averages in the model.
+    error = model.evaluate(ids[:4096], scores[:4096], verbose=0)
+    print(f"Error {error:.4f} (variance {scores.var():.2f})")
     optimizer.summary()
 
 

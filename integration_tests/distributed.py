@@ -19,6 +19,7 @@ from keras import layers
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
+from keras_optim import use_sparse_gradients
 from keras_optim._backends import BACKEND as ENGINE
 from tests import lars  # noqa: F401 (registers its rule)
 from tests.helpers import BACKEND
@@ -50,7 +51,7 @@ SCENARIOS = {
 }
 
 
-def build(scenario):
+def build(scenario, is_sparse):
     """Stacks of 3 matrices, which no device count divides, and of 1."""
     inputs = keras.Input((), dtype="int32")
     h = layers.Embedding(24, 32, name="table")(inputs)
@@ -69,6 +70,8 @@ def build(scenario):
         if scenario == "others"
         else functools.partial(Muon, ns_dtype="float32")
     )
+    if scenario != "everything" and is_sparse:
+        use_sparse_gradients(model)
     model.compile(make(0.01, epsilon=1e-3, **SCENARIOS[scenario]), "mse")
     return model
 
@@ -83,7 +86,7 @@ def batches():
 
 
 class OneDevice:
-    rank, size = 0, 1
+    rank, size, has_rows = 0, 1, False
 
     def scope(self):
         return contextlib.nullcontext()
@@ -108,7 +111,7 @@ class KerasDistribution(OneDevice):
         devices = keras.distribution.list_devices()
         if kind == "data":
             self.distribution = keras.distribution.DataParallel(devices=devices)
-            self.rank, self.size = rank, len(ports) or 1
+            self.rank, self.size, self.has_rows = rank, len(ports) or 1, True
             return
         mesh = keras.distribution.DeviceMesh(
             (len(devices) // 2, 2), ["batch", "model"], devices
@@ -144,7 +147,7 @@ class Strategy(OneDevice):
                 tf.config.list_logical_devices()
             )
         self.scope = self.strategy.scope
-        self.uses_fit = not ports
+        self.uses_fit, self.has_rows = not ports, True
 
     def train(self, model, data):
         import tensorflow as tf
@@ -188,7 +191,7 @@ def run_scenario(devices, scenario, load=None, save=None):
     """Returns the updates, and the bytes of each replica's variables."""
     data = list(batches())
     with devices.scope():
-        model = build(scenario)
+        model = build(scenario, devices.has_rows)
         start = [devices.copies(w)[0] for w in model.weights]
         if load:
             model.load_weights(load)
@@ -218,6 +221,7 @@ def run_scenario(devices, scenario, load=None, save=None):
             "hashes": hashes,
             "skipped": int(devices.copies(model.optimizer.skipped_steps)[0]),
             "fast_path": path_of(model.optimizer),
+            "has_rows": bool(model.optimizer._steps._latest.tables),
             "misplaced": misplaced_state(model.optimizer),
         }
 

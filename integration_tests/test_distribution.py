@@ -85,6 +85,9 @@ def test_equals_one_device(
         )
         assert len({h for rank in ranks for h in rank[name]["hashes"]}) == 1
         assert (result["skipped"], result["misplaced"]) == (1, [])
+        assert result["has_rows"] == (
+            kind == "data" and scenario != "everything"
+        )
         shared = f"between {process_count * local_devices} devices"
         assert (shared in result["fast_path"]) == (name != "others")
 

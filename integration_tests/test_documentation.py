@@ -9,13 +9,9 @@ import numpy as np
 import pytest
 
 import keras_optim
-from examples import two_tower
 from integration_tests import processes
-from keras_optim import Group
-from keras_optim import Muon
 from keras_optim._backends import registry
 from tests.helpers import BACKEND
-from tests.helpers import assert_close
 from tests.test_compatibility import is_callable
 from tests.test_compatibility import public_objects
 
@@ -86,34 +82,3 @@ def test_importing_loads_no_other_backend():
         "print(new & {'jax', 'tensorflow', 'torch', 'triton'})"
     )
     assert processes.run("-c", code).splitlines()[-1] == "set()"
-
-
-def test_the_two_tower_s_sparse_step_equals_plain_fit():
-    ids, scores = two_tower.ratings(96)
-    sparse = {"jax": two_tower.SparseOnJax, "torch": two_tower.SparseOnTorch}
-    results = []
-    for cls, fast_path in (
-        (two_tower.TwoTower, False),
-        (sparse.get(BACKEND, two_tower.TwoTower), True),
-    ):
-        keras.utils.set_random_seed(0)
-        model = cls()
-        model(ids[:1])
-        start, groups = (
-            model.get_weights(),
-            [Group("*_table", rule="rowwise_adagrad")],
-        )
-        model.compile(
-            Muon(
-                0.01,
-                model=model,
-                groups=groups,
-                ns_dtype="float32",
-                fast_path=fast_path,
-            ),
-            "mse",
-        )
-        # The last batch is smaller, and on TensorFlow its size is not static.
-        model.fit(ids, scores, batch_size=40, shuffle=False, verbose=0)
-        results.append([w - w0 for w, w0 in zip(model.get_weights(), start)])
-    assert_close(*results, 2e-3)

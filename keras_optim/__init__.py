@@ -10,6 +10,7 @@ from keras_optim import rules
 from keras_optim import schedules
 from keras_optim import sfp
 from keras_optim._api.registration import get
+from keras_optim._api.sparse_fit import use_sparse_gradients
 from keras_optim._api.wrapper import LossScaleOptimizer
 from keras_optim._backends.registry import register_fast_path
 from keras_optim._optimizers.adadelta import Adadelta
@@ -66,6 +67,7 @@ __all__ = [
     "schedules",
     "serialize",
     "sfp",
+    "use_sparse_gradients",
 ]
 
 if hasattr(_keras.optimizers, "MultiOptimizer"):

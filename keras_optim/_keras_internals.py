@@ -264,3 +264,18 @@ def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:
         if "_trainable_variables" in vars(x)
         if not nameless.isdisjoint(map(id, own_weights(x)))
     ]
+
+
+def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:
+    """The end of JAX's `train_step`: the logs, and the metrics' variables."""
+    return model._update_metrics_variables(*arguments)
+
+
+def table_of(layer: keras.Layer) -> Variable | None:
+    """That of an `Embedding`, once it is built."""
+    return getattr(layer, "_embeddings", None)
+
+
+def shadow(target: Any, name: str, value: Any) -> None:
+    """Sets an attribute that neither Keras nor a backend tracks or saves."""
+    vars(target)[name] = value

@@ -85,6 +85,7 @@ def test_sparse_rows_pass_and_the_inner_optimizer_alone_does_not_unscale():
     assert run.updates[0].ravel() == pytest.approx([-0.75, 0, -0.75])
 
 
+@pytest.mark.filterwarnings("ignore:SGD has skipped its last")
 def test_the_scale_recovers_from_any_number_of_bad_steps():
     run = Run(LossScaleOptimizer(SGD(1), 1.0, 1), [np.zeros(1)])
     run.steps([[[np.nan]]] * 160).step([[2.0**-24]])

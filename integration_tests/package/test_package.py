@@ -100,9 +100,7 @@ def test_the_demo(python):
 
 
 def test_the_two_tower_example(python):
-    assert "SparseOnJax: error" in python(
-        "-m", "examples.two_tower", "--steps", 3
-    )
+    assert "Error 0." in python("-m", "examples.two_tower", "--steps", 3)
 
 
 def test_an_install_from_git_trains(python, source):

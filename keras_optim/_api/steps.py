@@ -12,6 +12,7 @@ from keras_optim._api.sources import Settings
 from keras_optim._api.sources import Source
 from keras_optim._backends import BACKEND
 from keras_optim._backends.base import Runner
+from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
@@ -110,7 +111,7 @@ class Steps:
             unfrozen = [
                 p.index for p in parameters if p.size and not p.is_frozen
             ]
-            step = self._latest or self._step_for(unfrozen, [], [])[0]
+            step = self._latest or self._step_for(unfrozen, [], [], False)[0]
         notes = [kernels.describe([kernel.label for _, kernel in step.updates])]
         iterations = dict.fromkeys(
             f"Newton-Schulz in {kernels.dtype_for(p.rule, p.working)}"
@@ -135,7 +136,11 @@ class Steps:
             self.forget()
 
     def _step_for(
-        self, present: list[int], tables: list[int], indexed: list[int]
+        self,
+        present: list[int],
+        tables: list[int],
+        indexed: list[int],
+        is_call: bool = True,
     ) -> tuple[Step, Runner]:
         """`tables` stay sparse. They are among those that came `indexed`."""
         parameters = self.plan.parameters
@@ -145,6 +150,9 @@ class Steps:
         if key not in self._steps:
             if len(self._steps) >= _MAX_STEPS:
                 del self._steps[next(iter(self._steps))]
+            for index in set(present) - set(indexed) if is_call else ():
+                if mark := TableMark.of(parameters[index].weight):
+                    mark.on_dense_gradient()
             step = Step(
                 BACKEND,
                 self.kernels,

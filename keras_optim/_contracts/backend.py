@@ -10,6 +10,8 @@ from typing import TypeVar
 import numpy as np
 from keras import ops
 
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.lookups import Lookups
 from keras_optim._contracts.store import Store
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import to_numpy
@@ -28,6 +30,8 @@ class Backend:
 
     is_stateless = True
     """Whether `stateless_apply` works."""
+
+    lookups = Lookups
 
     def replicas(self, wrapper: Any) -> Sized | None:
         """The devices that are known to run this same step, or None.
@@ -154,6 +158,10 @@ class Backend:
             ops.full((1,), filler, "int32"),
             ops.zeros((1, *values.shape[1:]), dtype_of(values)),
         )
+
+    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
+        """Exactly the distinct rows, where shapes may depend on values."""
+        return None
 
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         """Adds each row of `values` into its place among `count` rows."""

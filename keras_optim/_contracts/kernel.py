@@ -18,7 +18,7 @@ class Gradient(NamedTuple):
         values: For the whole weight, or for `rows`. None once the values are
             in the weight's accumulator.
         touched: For a lazy rule, which rows of `values` count. None means
-            those that are not all zero.
+            those that are not all zero, or with `rows`, all of them.
         rows: The table's row for each row of `values`. Padding, which is not
             touched, repeats the first.
         clip_factor: This weight's own, under `clipnorm`.

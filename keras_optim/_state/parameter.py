@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from collections.abc import Mapping
 from typing import Any
 
+from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import Options
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
@@ -92,6 +93,11 @@ class Parameter:
     def is_frozen(self) -> bool:
         """Whether the weight has been frozen since build."""
         return self.was_trainable and not self.weight.trainable
+
+    @property
+    def rows_stand_for_dense(self) -> bool:
+        mark = TableMark.of(self.weight)
+        return mark is not None and mark.stands_for_dense
 
     @functools.cached_property
     def is_encoded(self) -> bool:

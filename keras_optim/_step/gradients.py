@@ -81,7 +81,12 @@ def prepare(
         if lazy and not accumulates and parameter.constraint is None:
             prepared[index] = gradient
         else:
-            prepared[index] = sparse.densify(backend, gradient, count, lazy)
+            prepared[index] = sparse.densify(
+                backend,
+                gradient,
+                count,
+                lazy and not parameter.rows_stand_for_dense,
+            )
     return prepared, ~ops.all(ops.stack(in_range)) if in_range else None
 
 

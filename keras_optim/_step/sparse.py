@@ -46,6 +46,8 @@ def merge_duplicates(
     backend: Backend, gradient: SparseRows, count: int
 ) -> Gradient:
     """Adds up the rows of a sanitised gradient that share an index."""
+    if (merged := backend.merge_rows(gradient, count)) is not None:
+        return merged
     size = ops.shape(gradient.indices)[0]
     order = ops.argsort(gradient.indices)
     indices = ops.take(gradient.indices, order, axis=0)
@@ -61,7 +63,7 @@ def merge_duplicates(
 
 def with_touched(gradient: Gradient) -> Gradient:
     """A dense gradient touches the rows that are not all zero."""
-    if gradient.touched is not None:
+    if gradient.touched is not None or gradient.rows is not None:
         return gradient
     dense = gradient.values
     # Comparing each entry would take scratch memory in the table's shape. With
@@ -71,13 +73,24 @@ def with_touched(gradient: Gradient) -> Gradient:
     return gradient._replace(touched=(peak != 0) | (total != 0))
 
 
+def without_zero_rows(gradient: Gradient) -> Gradient:
+    """Makes padding of the rows that a dense gradient would not touch."""
+    touched = with_touched(Gradient(gradient.values)).touched
+    if gradient.touched is not None:
+        touched = touched & gradient.touched
+    rows: Tensor = gradient.rows
+    return Gradient(gradient.values, touched, ops.where(touched, rows, rows[0]))
+
+
 def where_touched(gradient: Gradient, new: Tensor, old: Tensor) -> Tensor:
     if gradient.touched is None:
         return new
     return ops.where(per_row(gradient.touched, new), new, old)
 
 
-def agree_on_padding(new_rows: Tensor, touched: Tensor) -> Tensor:
+def agree_on_padding(new_rows: Tensor, touched: Tensor | None) -> Tensor:
     """Gives padding the first row's value, as it has the first row's index."""
+    if touched is None:
+        return new_rows
     places = ops.arange(ops.shape(touched)[0], dtype="int32")
     return ops.take(new_rows, places * cast(touched, "int32"), axis=0)

@@ -163,7 +163,7 @@ class Step:
         """Measures, decides what this call does, and accumulates."""
         config, parameters = self.config, self.plan.parameters
         gradients = {
-            i: sparse.merge_duplicates(self.backend, g, parameters[i].shape[0])
+            i: self._merged(parameters[i], g)
             if isinstance(g, SparseRows)
             else g
             for i, g in inputs.gradients.items()
@@ -279,6 +279,12 @@ class Step:
                 self._run, store, bound, gradients, decision
             )
             store.when(flag, run, self.stepped)
+
+    def _merged(self, parameter: Parameter, rows: SparseRows) -> Gradient:
+        merged = sparse.merge_duplicates(self.backend, rows, parameter.shape[0])
+        if parameter.rows_stand_for_dense:
+            return sparse.without_zero_rows(merged)
+        return merged
 
     def _note(self, store: Store, norms: Tensor, usable: Tensor) -> None:
         """Keeps the statistics. A weight without a gradient has a norm of 0."""

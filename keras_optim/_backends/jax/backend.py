@@ -10,6 +10,7 @@ from keras_optim._backends import base
 from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.kernels import JaxKernels
+from keras_optim._backends.jax.lookups import JaxLookups
 from keras_optim._backends.jax.store import JaxStore
 from keras_optim._contracts.backend import Peek
 from keras_optim._step.kernels import Kernels
@@ -20,6 +21,8 @@ from keras_optim._types import Variable
 
 
 class JaxBackend(base.Framework):
+    lookups = JaxLookups
+
     def fast_kernels(self, device: str) -> type[Kernels]:
         return JaxKernels
 

@@ -17,10 +17,12 @@ from keras_optim._backends.torch import replicas as ranks
 from keras_optim._backends.torch.gpu.graphs import GraphRunner
 from keras_optim._backends.torch.gpu.kernels import GpuKernels
 from keras_optim._backends.torch.kernels import TorchKernels
+from keras_optim._backends.torch.lookups import TorchLookups
 from keras_optim._backends.torch.runner import Runner
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._contracts.backend import Function
 from keras_optim._contracts.backend import Peek
+from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.store import Store
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Step
@@ -33,6 +35,7 @@ from keras_optim._types import Variable
 class TorchBackend(base.Framework):
     # Each call has a cost here, so chunks are larger than under XLA.
     chunk_size = base.Framework.chunk_size | {"cpu": 2**20}
+    lookups = TorchLookups
 
     def fast_kernels(self, device: str) -> type[Kernels]:
         return GpuKernels if device == "gpu" else TorchKernels
@@ -148,6 +151,17 @@ class TorchBackend(base.Framework):
             # Some versions of Keras narrow to int32, which would wrap.
             indices = indices.clamp(-1, 2**31 - 1).int()
         return keras.ops.convert_to_tensor(indices)
+
+    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
+        indices, values = gradient
+        if not indices.is_cpu:  # The count of distinct rows would mean a wait.
+            return None
+        rows, places = torch.unique(indices, return_inverse=True)
+        if not 0 <= rows[0] <= rows[-1] < count:
+            return None
+        return Gradient(
+            self.sum_rows(values, places, len(rows)), None, rows.long()
+        )
 
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         total = values.new_zeros((count, *values.shape[1:]))

@@ -1,0 +1,174 @@
+"""`use_sparse_gradients`: embedding lookups that hand over rows."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_optim import _checks as checks
+from keras_optim import _keras_internals as internals
+from keras_optim._api.optimizer import Optimizer
+from keras_optim._api.wrapper import LossScaleOptimizer
+from keras_optim._backends import BACKEND
+from keras_optim._contracts.lookups import TableMark
+from keras_optim._types import Variable
+
+_DENSE = (
+    "the model uses it other than by a lookup, or looks it up inside a loop, "
+    "or has a `train_step` of its own"
+)
+
+
+def use_sparse_gradients(model: keras.Model, layers: Any = None) -> None:
+    """Makes `fit` hand the optimizer a table's rows, not a dense gradient.
+
+    Under `RowwiseAdagrad` or `Adam(lazy=True)`, a step then costs the same for
+    a table of any size. Weights, saved files and results stay as they were. The
+    call is not saved, so make it again on a loaded model.
+
+    A table that is also used in another way (a tied head, a regularizer, a
+    constraint, LoRA) stays dense, with one warning, or an error if it was
+    named.
+
+    Args:
+        model: The model, before `compile`.
+        layers: An `Embedding` or a list. `None` means all of the model's.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.layers.Embedding(10_000, 8)])
+    >>> use_sparse_gradients(model)
+    >>> model.compile(RowwiseAdagrad(0.1), "mse")
+    """
+    if not isinstance(model, keras.Model):
+        raise checks.invalid("model", "a Keras model", model)
+    own = [
+        x
+        for x in internals.layers_of(model)
+        if isinstance(x, keras.layers.Embedding)
+    ]
+    chosen = own if layers is None else keras.tree.flatten(layers)
+    if not all(any(x is layer for layer in own) for x in chosen):
+        raise checks.invalid(
+            "layers", "`Embedding` layers of the model", layers
+        )
+    if not chosen:
+        raise checks.invalid(
+            "model",
+            "one that holds `Embedding` layers, so build it first",
+            model,
+        )
+    uses = {layer: _other_use(layer) for layer in chosen if layer.trainable}
+    for layer, use in uses.items():
+        if use:
+            _stays_dense(layer, use, is_named=layers is not None)
+    _route_lookups()
+    tables = vars(model).get("_keras_optim_tables") or _Tables(model)
+    tables.add(
+        [layer for layer, use in uses.items() if not use], layers is not None
+    )
+
+
+class _Tables:
+    """The layers of one model that hand over rows."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.is_named: dict[keras.Layer, bool] = {}
+        self.told: set[keras.Layer] = set()
+        self.lookups = BACKEND.lookups(model, self.variables)
+        self.make_plainly = model.make_train_function
+        internals.shadow(model, "_keras_optim_tables", self)
+        internals.shadow(model, "make_train_function", self.make_train_function)
+
+    def add(self, layers: Sequence[keras.Layer], is_named: bool) -> None:
+        for layer in layers:
+            self.is_named[layer] = is_named
+            internals.shadow(layer, "_keras_optim_lookups", self.lookups)
+        self.model.train_function = None
+
+    def variables(self) -> list[Variable]:
+        """The tables that can give rows now. It also marks them."""
+        found = []
+        for layer in self.is_named:
+            if (table := internals.table_of(layer)) is not None:
+                on_dense = functools.partial(self._on_dense, layer, _DENSE)
+                TableMark(self.lookups.stands_for_dense, on_dense).put_on(table)
+                found += (
+                    [table] if table.trainable and not _other_use(layer) else []
+                )
+        return found if self._takes_rows() else []
+
+    def make_train_function(self, force: bool = False) -> Any:
+        optimizer = self.model.optimizer
+        # `compile` adds Keras's wrapper under `mixed_float16`. Ours takes rows.
+        if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+            if isinstance(optimizer.inner_optimizer, Optimizer):
+                object.__setattr__(optimizer, "__class__", LossScaleOptimizer)
+        if not (self.variables() or self._takes_rows()):
+            for layer in self.is_named:
+                self._on_dense(
+                    layer,
+                    f"the model's optimizer, {optimizer.name!r}, does not take "
+                    "rows",
+                )
+        with self.lookups.making_train_function():
+            return self.make_plainly(force)
+
+    def _takes_rows(self) -> bool:
+        """Without `compile`, the user's own loop decides what gets them."""
+        everything = internals.unwrapped(getattr(self.model, "optimizer", None))
+        return all(
+            isinstance(x, Optimizer)
+            or hasattr(x, "optimizers")
+            or (
+                isinstance(x, LossScaleOptimizer)
+                and isinstance(x.inner_optimizer, Optimizer)
+            )
+            for x in everything
+        )
+
+    def _on_dense(self, layer: keras.Layer, why: str) -> None:
+        if layer not in self.told:
+            _stays_dense(layer, why, self.is_named[layer])
+            self.told.add(layer)
+
+
+def _other_use(layer: keras.Layer) -> str | None:
+    uses = {
+        "it has a regularizer": layer.embeddings_regularizer,
+        "it has a constraint": layer.embeddings_constraint,
+        "it has LoRA factors": layer.lora_enabled,
+        "it is quantized": layer.quantization_mode,
+        "a head is tied to it": getattr(layer, "tie_weights", False),
+    }
+    return next((use for use, applies in uses.items() if applies), None)
+
+
+def _stays_dense(layer: keras.Layer, why: str, is_named: bool) -> None:
+    message = f"The gradient of '{layer.name}' cannot be sparse: {why}."
+    if is_named:
+        raise ValueError(f"{message} Leave it out of `use_sparse_gradients`.")
+    warnings.warn(f"{message} It stays dense.", stacklevel=3)
+
+
+@functools.cache
+def _route_lookups() -> None:
+    """Wraps `Embedding.call`, which subclasses reach through `super()`."""
+    plain = keras.layers.Embedding.call
+
+    @functools.wraps(plain)
+    def call(self: keras.Layer, inputs: Any) -> Any:
+        lookups = vars(self).get("_keras_optim_lookups")
+        if lookups is None or not BACKEND.is_dense(inputs):
+            return plain(self, inputs)
+        table = internals.table_of(self)
+        rows = lookups.take(table, inputs) if self.embeddings is table else None
+        if rows is None:
+            return plain(self, inputs)
+        return ops.cast(rows, self.compute_dtype)
+
+    keras.layers.Embedding.call = call
