@@ -161,3 +161,22 @@ def test_without_a_compiler_the_step_warns_once_and_runs(
     with pytest.raises(RuntimeError, match="compiler cannot be used"):
         run.step(series[0])
     assert run.snapshot() == before
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"global_clipnorm": 1.0, "gradient_scale": -2.0},
+        {"nesterov": False, "scale": "original"},
+        {"momentum": 0.0},
+    ],
+)
+def test_small_matrices_move_in_place(options):
+    shapes = [(6, 20), (20, 6), (7, 7)] * 3
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    run = Run(make("Muon", **options), weights).steps(series)
+    assert "foreach" in path_of(run.optimizer)
+    assert_close(
+        run.updates, train(rules.muon, weights, series, 0.05, 0.1, **options)
+    )

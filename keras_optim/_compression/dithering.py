@@ -11,7 +11,9 @@ from keras import ops
 
 from keras_optim._compression import codes
 from keras_optim._tensors import cast
+from keras_optim._tensors import dtype_of
 from keras_optim._tensors import floor_power_of_two
+from keras_optim._tensors import maximum
 from keras_optim._tensors import per_row
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import view
@@ -22,8 +24,7 @@ NOISE_MASK = 2**codes.FRACTION_BITS - 1
 # which spreads the noise that one entry sees most evenly.
 _ROW, _COLUMN, _TIME, _STREAM = 1_583_093, 1_195_043, 1_296_111, 868_669
 _SMALLEST_SCALE = 2.0**-100
-# An outlier is this far above the scale, with so many others for each.
-_OUTLIER, _RARITY = 2.0**14, 15.0
+_OUTLIER, _LARGE_PART = 2.0**14, 0.25
 
 
 class Noise(NamedTuple):
@@ -68,9 +69,10 @@ def to_sfp(
     x: Tensor, noise: Noise, root: bool, by_row: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns codes and scales for float32 `x`, or for its square root."""
-    x = ops.sqrt(x) if root else x
     axes = tuple(range(by_row, len(x.shape)))
-    scale = scale_for(ops.max(x if root else ops.abs(x), axis=axes))
+    peak = ops.max(x if root else ops.abs(x), axis=axes)
+    x, peak = (ops.sqrt(x), ops.sqrt(peak)) if root else (x, peak)
+    scale = scale_for(peak)
     bits = view(x * per_row(1 / scale, x), "int32")
     position = codes.position(bits & codes.MAGNITUDE_MASK) + noise.values()
     index = ops.right_shift(position, codes.FRACTION_BITS)
@@ -84,18 +86,21 @@ def from_sfp(stored: Tensor, scale: Tensor, root: bool) -> Tensor:
     return x * x if root else x
 
 
-def without_outliers(gradient: Tensor, scale: Tensor) -> Tensor:
+def without_outliers(gradient: Tensor, scale: Tensor, norm: Tensor) -> Tensor:
     """Clips rare entries that would take the range from all of their scale.
 
-    `scale` is that of the second moment so far. Where many entries are far
-    above it, the gradient has grown, and nothing is clipped.
+    Such an entry is far above `scale`, that of the second moment so far, and it
+    is a large part of `norm`, that of all gradients. Where many entries have
+    grown together, none is.
     """
     limit = _OUTLIER * ops.where(scale > _SMALLEST_SCALE, scale, 1.0)
-    size = ops.abs(gradient)
-    votes = ops.where(size > per_row(limit, size), -_RARITY, ops.sign(size))
-    votes = ops.sum(votes, tuple(range(len(scale.shape), len(size.shape))))
-    limit = per_row(ops.where(votes >= 0, limit, math.inf), size)
-    return ops.clip(gradient, -limit, limit)
+    threshold = maximum(limit, cast(norm, "float32") * _LARGE_PART)
+    limit, threshold = (
+        per_row(cast(x, dtype_of(gradient)), gradient)
+        for x in (limit, threshold)
+    )
+    clipped = ops.where(gradient > 0, limit, -limit)
+    return ops.where(ops.abs(gradient) > threshold, clipped, gradient)
 
 
 def scale_for(peak: Tensor) -> Tensor:

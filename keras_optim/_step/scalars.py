@@ -95,6 +95,7 @@ def example(parameter: Parameter, config: StepConfig) -> Scalars:
         {recipe.name: hyper},
         half(),
         ops.ones((), "int32"),
+        norm=half(),
         clip_factor=values.get("global_clipnorm"),
     )
     return decision.scalars(config)(Rates.of(parameter))

@@ -99,7 +99,9 @@ class Update(Pass):
             for format_ in self.slots.values():
                 if format_.scales and format_.slot.kind == "squared":
                     scale = stored[format_.key + SCALE]
-                    return dithering.without_outliers(values, scale)
+                    return dithering.without_outliers(
+                        values, scale, scalars.norm
+                    )
         return values
 
     def ticked(self, stored: State, scalars: Scalars) -> tuple[Hypers, State]:

@@ -19,6 +19,13 @@ from keras_optim._step.orthogonalize import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
 
+# Working a value out twice costs less than a temporary of the weight's size.
+_OPTIONS = {
+    "realize_reads_threshold": 99,
+    "realize_acc_reads_threshold": 99,
+    "realize_opcount_threshold": 999,
+}
+
 
 class Program:
     """A pass for one shape that writes in place, compiled when it is created.
@@ -91,5 +98,10 @@ def compiled(traced: tracing.Traced) -> Callable[..., Any]:
     """Compiles for exactly the traced shapes, types and strides."""
     from torch import _inductor
 
+    # Inductor tests for NaN entry by entry, and compares whole vectors.
+    graph, aten = traced.module.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.isnan.default):
+        node.target, node.args = aten.ne.Tensor, node.args * 2
+    traced.module.recompile()
     examples = [node.meta["val"] for node in traced.placeholders().values()]
-    return _inductor.compile(traced.module, examples)
+    return _inductor.compile(traced.module, examples, options=_OPTIONS)

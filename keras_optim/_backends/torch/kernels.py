@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from keras_optim._backends.torch import fused
+from keras_optim._backends.torch import in_place
 from keras_optim._backends.torch import inductor
 from keras_optim._backends.torch import products
 from keras_optim._backends.torch.batches import Joined
@@ -87,6 +88,8 @@ class TorchKernels(Kernels):
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
         if len(part) > 1:
+            if self.device == "cpu" and in_place.serves(pass_.of(part[0])):
+                return in_place.InPlace(pass_, part)
             return Stacked(pass_, part)
         if self._pays_to_compile(part[0]):
             if program := self._program(pass_.of(part[0])):
