@@ -69,10 +69,9 @@ def to_sfp(
     x: Tensor, noise: Noise, root: bool, by_row: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns codes and scales for float32 `x`, or for its square root."""
+    x = ops.sqrt(x) if root else x
     axes = tuple(range(by_row, len(x.shape)))
-    peak = ops.max(x if root else ops.abs(x), axis=axes)
-    x, peak = (ops.sqrt(x), ops.sqrt(peak)) if root else (x, peak)
-    scale = scale_for(peak)
+    scale = scale_for(ops.max(x if root else ops.abs(x), axis=axes))
     bits = view(x * per_row(1 / scale, x), "int32")
     position = codes.position(bits & codes.MAGNITUDE_MASK) + noise.values()
     index = ops.right_shift(position, codes.FRACTION_BITS)

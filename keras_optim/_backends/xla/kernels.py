@@ -48,7 +48,15 @@ class XlaKernels(Kernels):
         paced: list[Kernel] = []
         for kernel in kernels:
             assert isinstance(kernel, PassKernel | OrthogonalKernel)
-            paced.append(pacing.Paced(kernel, pass_.of(kernel.parameters[0])))
+            parameter = kernel.parameters[0]
+            # One large pass keeps all cores busy, and its scratch stays cached.
+            is_alone = (
+                self.device == "cpu"
+                and parameter.rule.scope != "matrix"
+                and parameter.size > _SMALL
+            )
+            in_flight = 1 if is_alone else pacing.KERNELS_IN_FLIGHT
+            paced.append(pacing.Paced(kernel, pass_.of(parameter), in_flight))
         return paced
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:

@@ -46,15 +46,19 @@ class PacedStore(Store):
 class Paced:
     """A kernel that starts only once an earlier one has moved its weights."""
 
-    def __init__(self, kernel: Kernel, update: Update) -> None:
-        self.kernel, self.label = kernel, kernel.label
+    def __init__(self, kernel: Kernel, update: Update, in_flight: int) -> None:
+        self.kernel, self.label, self.in_flight = (
+            kernel,
+            kernel.label,
+            in_flight,
+        )
         self.written = list(map(update.parameter.variable, update.keys))
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
         assert isinstance(store, PacedStore)
-        if len(store.done) >= KERNELS_IN_FLIGHT:
+        while len(store.done) >= self.in_flight:
             scale = after(scalars.scale, store.done.pop(0))
             scalars = scalars._replace(scale=scale)
         results = self.kernel(store, gradients, scalars)
