@@ -18,6 +18,7 @@ from keras_optim._step.orthogonalize import After
 from keras_optim._step.orthogonalize import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
+from keras_optim._types import Variable
 
 # Working a value out twice costs less than a temporary of the weight's size.
 _OPTIONS = {
@@ -54,7 +55,7 @@ class Program:
 
 
 class Compiled(PassKernel):
-    """Runs a `Program` on one weight, or else the pass itself."""
+    """Runs a `Program` on each of some weights, or else the pass itself."""
 
     label = "compiled by Inductor"
 
@@ -63,6 +64,9 @@ class Compiled(PassKernel):
     ) -> None:
         super().__init__(pass_, parameters)
         self.program = program
+        self.variables = [
+            [p.variable(key) for key in self.pass_.keys] for p in parameters
+        ]
 
     def __call__(
         self,
@@ -71,27 +75,57 @@ class Compiled(PassKernel):
         scalars: Scalars,
         given: State | None = None,
     ) -> State:
+        """Only a kernel of one weight may be `given` tensors."""
         assert isinstance(store, TorchStore)
-        (parameter,), traced = self.parameters, self.program.traced
+        traced, results = self.program.traced, {}
+        named = tracing.named_scalars(scalars)
+        shared = {
+            name: tracing.as_tensor(
+                named[name], spec.dtype, scalars.number.device
+            )
+            for name, spec in traced.inputs.items()
+            if name in named
+        }
+        shared |= {key: x.contiguous() for key, x in (given or {}).items()}
+        for parameter, variables in zip(self.parameters, self.variables):
+            own = self._tensors(store, gradients, parameter, variables)
+            if own is None:
+                plain = PassKernel(self.pass_, [parameter])
+                results = plain(store, gradients, scalars, given)
+            else:
+                arguments = map((shared | own).get, traced.inputs)
+                results = dict(
+                    zip(traced.outputs, self.program.function(*arguments))
+                )
+        return results
+
+    def _tensors(
+        self,
+        store: TorchStore,
+        gradients: Gradients,
+        parameter: Parameter,
+        variables: Sequence[Variable],
+    ) -> State | None:
+        """A weight's own, if they are as the program was compiled for."""
         if store.is_sharded or store.gate is not None:
-            return super().__call__(store, gradients, scalars, given)
-        gradient = self.gradient_of(store, gradients, parameter)
-        stored = parameter.read(store, self.pass_.keys)
-        spec = traced.inputs.get(tracing.GRADIENT)
-        if (
-            gradient.touched is not None
-            or (spec and gradient.values.dtype is not spec.dtype)
-            or not all(x.is_cpu and x.is_contiguous() for x in stored.values())
-        ):
-            return super().__call__(store, gradients, scalars, given)
-        read_only = dict(given or {})
-        if spec:
-            read_only[tracing.GRADIENT] = gradient.values
-        tensors = {key: x.detach() for key, x in stored.items()}
-        tensors |= {key: x.contiguous() for key, x in read_only.items()}
-        tensors[tracing.CLIP_FACTOR] = gradient.clip_factor
-        results = self.program.function(*traced.arguments(tensors, scalars))
-        return dict(zip(traced.outputs, results))
+            return None
+        stored = store.read_all(variables)
+        if not all(x.is_cpu and x.is_contiguous() for x in stored):
+            return None
+        tensors = dict(zip(self.pass_.keys, map(torch.Tensor.detach, stored)))
+        if spec := self.program.traced.inputs.get(tracing.GRADIENT):
+            gradient = gradients[parameter.index]
+            if (
+                gradient.touched is not None
+                or gradient.values.dtype is not spec.dtype
+            ):
+                return None
+            tensors[tracing.GRADIENT] = gradient.values.contiguous()
+        if spec := self.program.traced.inputs.get(tracing.CLIP_FACTOR):
+            tensors[tracing.CLIP_FACTOR] = gradients[
+                parameter.index
+            ].clip_factor.to(spec.dtype)
+        return tensors
 
 
 def compiled(traced: tracing.Traced) -> Callable[..., Any]:

@@ -41,7 +41,7 @@ from keras_optim._types import Tensor
 LARGE_WEIGHT = 2**16
 """On a CPU, a call costs less than a copy of this many values."""
 
-LARGE_MODEL, LARGE_SHAPE = 2**22, 2**20
+LARGE_MODEL, LARGE_SHAPE = 2**21, 2**19
 """Compiling takes seconds. It pays from this many values, and of one shape."""
 
 _MIN_STACK = 3
@@ -66,10 +66,18 @@ class TorchKernels(Kernels):
     ) -> list[Kernel]:
         joined: list[Parameter] = []
         others: list[Parameter] = []
-        for p in parameters:
-            joins = self._is_small(p) and Joined.serves(pass_.of(p))
-            (joined if joins else others).append(p)
+        compiled: list[Kernel] = []
+        for alike in by_view(parameters):
+            own = pass_.of(alike[0])
+            if self._pays_to_compile(alike[0]) and (
+                program := self._program(own)
+            ):
+                compiled.append(inductor.Compiled(pass_, alike, program))
+            else:
+                joins = self._is_small(alike[0]) and Joined.serves(own)
+                (joined if joins else others).extend(alike)
         return [
+            *compiled,
             *(Joined(pass_, x) for x in chunked(joined, self.chunk_size)),
             *(self.kernel(pass_, part) for part in self.parts(others)),
         ]
@@ -182,10 +190,12 @@ class TorchKernels(Kernels):
         return parameter.size < limit
 
     def _pays_to_compile(self, parameter: Parameter) -> bool:
+        is_orthogonal = isinstance(parameter.rule, OrthogonalRule)
         return (
             self.device == "cpu"
             and self.is_large
-            and parameter.size >= LARGE_WEIGHT
+            # Muon's stacks would be cut into single weights.
+            and parameter.size >= LARGE_WEIGHT // (1 if is_orthogonal else 8)
             and self.size_of_alike(parameter) >= LARGE_SHAPE
             and parameter.constraint is None
         )
