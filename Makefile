@@ -19,7 +19,7 @@ FLAGS_jax := --xla_backend_optimization_level=0 \
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	default-flags $(UNIT) $(INTEGRATION)
+	default-flags docs $(UNIT) $(INTEGRATION)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
@@ -38,7 +38,7 @@ gpu:
 test: lint .venv-hub/ready .venv-oldest/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync \
 		$(foreach b,$(BACKENDS),unit-$b integration-$b) default-flags \
-		package hub oldest
+		package hub oldest docs
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -74,6 +74,9 @@ oldest: .venv-oldest/ready
 		KERAS_BACKEND=$$backend PYTHONPATH=.venv-oldest \
 		$(PYTEST) tests/test_compatibility.py tests/test_routing.py || exit 1; \
 	done
+
+docs: .venv/ready
+	$(BIN)/mkdocs build
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.speed

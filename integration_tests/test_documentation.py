@@ -1,5 +1,6 @@
 """The manual's code, the docstrings' examples and the example programs run."""
 
+import contextlib
 import doctest
 import inspect
 import re
@@ -9,8 +10,10 @@ import numpy as np
 import pytest
 
 import keras_optim
+from examples import staged_finetuning
 from integration_tests import processes
 from keras_optim._backends import registry
+from tests.cases import EXPORTED
 from tests.helpers import BACKEND
 from tests.test_compatibility import is_callable
 from tests.test_compatibility import public_objects
@@ -56,7 +59,9 @@ def test_the_manual_s_code(page):
         "y": np.ones((8, 1), "float32"),
     }
     for block in blocks(page):
-        exec(block, namespace)
+        warns = block.startswith("# A case with a warning")
+        with pytest.warns(UserWarning) if warns else contextlib.nullcontext():
+            exec(block, namespace)
     assert all(np.isfinite(w).all() for w in namespace["model"].get_weights())
 
 
@@ -82,3 +87,26 @@ def test_importing_loads_no_other_backend():
         "print(new & {'jax', 'tensorflow', 'torch', 'triton'})"
     )
     assert processes.run("-c", code).splitlines()[-1] == "set()"
+
+
+@pytest.mark.backend("jax")
+def test_the_site_lists_every_name_and_explains_every_argument():
+    page = (processes.ROOT / "docs/api.md").read_text()
+    shared = (processes.ROOT / "docs/reference.md").read_text()
+    for name, value in public_objects().items():
+        if is_callable(name, value) and not name.startswith("optimizer."):
+            assert f"::: keras_optim.{name}\n" in page
+    for name in EXPORTED:
+        cls = getattr(keras_optim, name)
+        own = "".join(
+            x.__doc__ for x in cls.__mro__ if x.__module__ == "keras_optim"
+        )
+        for argument in inspect.signature(cls).parameters:
+            assert re.search(rf"\b{argument}\b", own + shared), (name, argument)
+
+
+def test_the_staged_example_moves_the_backbone_only_in_its_second_stage(capsys):
+    losses = staged_finetuning.main(epochs=3)
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.endswith("by 0.000") and not second.endswith("by 0.000")
+    assert losses["all layers"] < losses["the head"]
