@@ -81,8 +81,10 @@ docs: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.speed
 
-quality: .venv/ready
-	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python -m benchmarks.quality
+quality: .venv-hub/ready
+	$(BIN)/pip install --quiet huggingface_hub
+	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
+		$(BIN)/python -m benchmarks.quality
 
 finetune: .venv-hub/ready
 	$(BIN)/pip install --quiet huggingface_hub

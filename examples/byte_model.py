@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers
 
-LENGTH, WIDTH, HEADS, BLOCKS, BATCH_SIZE = 64, 64, 4, 2, 16
+LENGTH, HEADS, BATCH_SIZE = 64, 4, 16
 Data = tuple[np.ndarray, np.ndarray]
 
 
@@ -45,20 +45,20 @@ class Positions(layers.Layer):
         return x + self.table
 
 
-def build_model(seed: int = 0) -> keras.Model:
+def build_model(seed: int = 0, width: int = 64, blocks: int = 2) -> keras.Model:
     keras.utils.set_random_seed(seed)
     tokens = keras.Input((LENGTH,), dtype="int32")
-    x = layers.Embedding(256, WIDTH, name="token_embedding")(tokens)
+    x = layers.Embedding(256, width, name="token_embedding")(tokens)
     x = Positions(name="position_embedding")(x)
-    for i in range(BLOCKS):
+    for i in range(blocks):
         h = layers.LayerNormalization(name=f"attention_norm_{i}")(x)
         attention = layers.MultiHeadAttention(
-            HEADS, WIDTH // HEADS, name=f"attention_{i}"
+            HEADS, width // HEADS, name=f"attention_{i}"
         )
         x = x + attention(h, h, use_causal_mask=True)
         h = layers.LayerNormalization(name=f"mlp_norm_{i}")(x)
-        h = layers.Dense(4 * WIDTH, "relu", name=f"mlp_in_{i}")(h)
-        x = x + layers.Dense(WIDTH, name=f"mlp_out_{i}")(h)
+        h = layers.Dense(4 * width, "relu", name=f"mlp_in_{i}")(h)
+        x = x + layers.Dense(width, name=f"mlp_out_{i}")(h)
     x = layers.LayerNormalization(name="final_norm")(x)
     return keras.Model(tokens, layers.Dense(256, name="head")(x))
 

@@ -20,6 +20,12 @@ import keras_optim
 LENGTH, BATCH_SIZE = 128, 2
 
 
+def text() -> str:
+    """Topics share paragraphs. One of each stays, so none is seen twice."""
+    paragraphs = "\n\n".join(topics.values()).split("\n\n")
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
 def pretrained(name: str, text: str) -> tuple[keras.Model, list[int]]:
     import huggingface_hub
     import tokenizers
@@ -59,12 +65,8 @@ def main() -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     keras.utils.set_random_seed(0)
 
-    # Topics share paragraphs. Keep one of each, so that none is seen twice.
-    text = "\n\n".join(
-        dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-    )
     backbone, tokens = (
-        tiny(text) if args.model == "tiny" else pretrained(args.model, text)
+        tiny(text()) if args.model == "tiny" else pretrained(args.model, text())
     )
     data = examples(tokens)
     order = np.random.default_rng(0).permutation(len(data[1]))

@@ -29,7 +29,9 @@ from keras_optim._optimizers.rowwise_adagrad import RowwiseAdagrad
 from keras_optim._optimizers.schedule_free import ScheduleFreeAdamW
 from keras_optim._optimizers.sgd import SGD
 from keras_optim._optimizers.soap import SOAP
+from keras_optim._optimizers.soap_muon import SOAPMuon
 from keras_optim._routing.group import Group
+from keras_optim._saving.together import save_checkpoint
 from keras_optim._saving.weight_files import load_weights
 from keras_optim._saving.weight_files import save_weights
 from keras_optim._types import SparseRows
@@ -55,6 +57,7 @@ __all__ = [
     "RowwiseAdagrad",
     "SGD",
     "SOAP",
+    "SOAPMuon",
     "ScheduleFreeAdamW",
     "SparseRows",
     "callbacks",
@@ -63,6 +66,7 @@ __all__ = [
     "load_weights",
     "register_fast_path",
     "rules",
+    "save_checkpoint",
     "save_weights",
     "schedules",
     "serialize",

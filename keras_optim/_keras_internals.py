@@ -113,13 +113,22 @@ def layout_like(weight: Variable, shape: Shape) -> Any:
     distribution = keras.distribution.distribution()
     if layout is None or distribution is None:
         return None
-    sharded = getattr(layout, "axes", None) or getattr(layout, "spec", ())
+    sharded = axes_of(layout)
     axes: list[Any] = [None] * len(shape)
     for i, (ours, theirs, axis) in enumerate(zip(shape, weight.shape, sharded)):
         if ours != theirs:
             break
         axes[i] = axis
     return keras.distribution.TensorLayout(axes, distribution.device_mesh)
+
+
+def axes_of(layout: Any) -> tuple[Any, ...]:
+    """The mesh axes of Keras's layout or of JAX's, for its leading axes."""
+    return tuple(getattr(layout, "axes", None) or getattr(layout, "spec", ()))
+
+
+def set_storage(variable: Variable, tensor: Any) -> None:
+    variable._value = tensor
 
 
 def layers_of(root: keras.Layer) -> list[keras.Layer]:

@@ -33,7 +33,7 @@ class SparseRows(NamedTuple):
     It passes through `jax.jit` and `tf.function`. Rows with the same index
     are added up.
 
-    Args:
+    Attributes:
         indices: Integer tensor of shape `(n,)`.
         values: Tensor of shape `(n, *table.shape[1:])`.
 

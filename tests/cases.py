@@ -83,6 +83,20 @@ CASES = {
         shapes=((5, 5), (4, 9), (12, 5), (7,)),
         tolerance=1e-3,
     ),
+    "SOAPMuon": Case(
+        rules.soap_muon,
+        [
+            {"precondition_frequency": 2, "max_precondition_dim": 6},
+            {
+                "precondition_beta": 0.5,
+                "max_precondition_dim": 5,
+                "normuon": True,
+            },
+        ],
+        shapes=((5, 5), (4, 9), (12, 5), (7,)),
+        tolerance=1e-3,
+        exact={"ns_dtype": "float32"},
+    ),
 }
 
 EXPORTED = [

@@ -76,6 +76,10 @@ BAD = {
         "shape": ["exponential"],
     },
     SOAP: {"precondition_frequency": [0]},
+    keras_optim.SOAPMuon: {
+        "precondition_beta": [1.0],
+        "max_precondition_dim": [-1],
+    },
     lambda match="dense", **fields: Group(match, **fields): {
         "match": [3, ""],
         "rule": ["lyon"],

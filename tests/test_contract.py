@@ -76,7 +76,7 @@ def test_float64_weights_get_float64_arithmetic(name):
     shapes, exact = CASES[name].shapes[::3], {"weight_decay": 0.125}
     weights, series = normal(shapes, 0), gradient_series(shapes, 4)
     with float64_enabled():
-        options = {"ns_dtype": "auto"} if name == "Muon" else {}
+        options = {"ns_dtype": "auto"} if "Muon" in name else {}
         optimizer = make(name, learning_rate=0.0625, **exact, **options)
         updates = Run(optimizer, weights, "float64").steps(series).updates
     case = CASES[name]

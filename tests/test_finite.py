@@ -52,6 +52,7 @@ def assert_finite(run):
 
 
 @pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
+@pytest.mark.filterwarnings("ignore:.* has skipped its last")
 @pytest.mark.parametrize("state_dtype", OPTIONS)
 @pytest.mark.parametrize("name", EXPORTED)
 def test_any_finite_weights_and_gradients(name, state_dtype):

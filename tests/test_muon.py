@@ -4,6 +4,7 @@ import pytest
 from keras_optim import SOAP
 from keras_optim import Group
 from keras_optim import Muon
+from keras_optim import SOAPMuon
 from keras_optim import _backends
 from keras_optim import register_fast_path
 from keras_optim._backends import registry
@@ -131,13 +132,18 @@ def test_polar_express_has_its_published_range(steps, low, high):
         ),
     ],
 )
-@pytest.mark.parametrize("name", ["muon", "normuon", "soap"])
+@pytest.mark.parametrize("name", ["muon", "normuon", "soap", "soap_muon"])
 def test_pieces_are_matrices_of_their_own(
     name, shape, fields, pieces, matrices
 ):
     cls, rule, options = {
         "muon": (Muon, rules.muon, {"ns_dtype": "float32"}),
         "normuon": (Muon, rules.muon, {"ns_dtype": "float32", "normuon": True}),
+        "soap_muon": (
+            SOAPMuon,
+            rules.soap_muon,
+            {"max_precondition_dim": 4, "ns_dtype": "float32"},
+        ),
         "soap": (
             SOAP,
             rules.soap,
@@ -158,7 +164,7 @@ def test_pieces_are_matrices_of_their_own(
     assert_close(
         [update[piece] for piece in pieces],
         truth,
-        1e-3 if name == "soap" else 1e-4,
+        1e-3 if "soap" in name else 1e-4,
     )
 
 
@@ -223,7 +229,9 @@ def test_a_faulty_fast_path_changes_no_weight(registrations):
 
 
 def test_fast_path_true_needs_a_fast_path(monkeypatch, capsys):
-    monkeypatch.setattr(_backends.BACKEND, "fast_kernels", lambda device: None)
+    monkeypatch.setattr(
+        _backends.BACKEND, "fast_kernels", lambda device, plan: None
+    )
     with pytest.raises(ValueError, match="No fast path can run"):
         Run(Muon(fast_path=True), [np.eye(2)])
     Run(Muon(), [np.eye(2)]).optimizer.summary()

@@ -36,7 +36,7 @@ SHAPES = st.lists(
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     # SOAP's reference is defined for only some shapes.
-    name=st.sampled_from([name for name in EXPORTED if name != "SOAP"]),
+    name=st.sampled_from([name for name in EXPORTED if "SOAP" not in name]),
     shapes=SHAPES,
     options=OPTIONS,
     clip=CLIPS,

@@ -73,6 +73,7 @@ class Optimizer(Reporting):
     weight_decay_mode = Option(checks.one_of(*_DECAY_MODES), "decoupled")
     skip_nonfinite = Option(checks.flag, True)
     state_dtype = Option(checks.one_of(None, "float32", "bfloat16", "sfp8"))
+    shard_state = Option(checks.flag, False)
     fast_path = Option(checks.one_of("auto", True, False), "auto")
 
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
@@ -358,6 +359,7 @@ class Optimizer(Reporting):
         ]
         plan = Plan(parameters, self._step_config(), self._counters())
         replicas = BACKEND.replicas(setup.model)
+        plan.placement = BACKEND.placement(plan, replicas)
         kernels = BACKEND.kernels(plan, self.fast_path, replicas)
         building.check_plan(plan)
         building.warn_of_low_bits(plan)

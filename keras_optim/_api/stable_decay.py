@@ -34,8 +34,8 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
     Example:
 
     >>> rate = schedules.WarmupStableDecay(1.0, 100, warmup_steps=10)
-    >>> [float(rate(step)) for step in (5, 50, 90, 100)]
-    [0.5, 1.0, 0.5, 0.0]
+    >>> tuple(float(rate(step)) for step in (5, 50, 90, 100))
+    (0.5, 1.0, 0.5, 0.0)
     """
 
     __module__ = "keras_optim.schedules"  # Saved files name it.

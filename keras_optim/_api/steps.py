@@ -121,6 +121,8 @@ class Steps:
         notes += iterations
         if iterations and kernels.replicas:
             notes.append(f"shared between {len(kernels.replicas)} devices")
+        if self.plan.config.shard_state and self.replicas:
+            notes.append(f"state sharded over {len(self.replicas)} devices")
         return ", ".join(notes)
 
     def _follow_assignments(self) -> None:

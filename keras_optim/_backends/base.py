@@ -9,6 +9,7 @@ import keras
 
 from keras_optim._backends import registry
 from keras_optim._contracts.backend import Backend
+from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Inputs
@@ -24,7 +25,7 @@ class Framework(Backend):
     chunk_size = {"cpu": 2**19, "gpu": 2**26}
     """How many values a fast path works on at a time, by kind of device."""
 
-    def fast_kernels(self, device: str) -> type[Kernels] | None:
+    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels] | None:
         return None
 
     def device(self, weight: Variable) -> str:
@@ -35,6 +36,15 @@ class Framework(Backend):
         """The fastest safe type for matrix products where `weight` lives."""
         return "float32"
 
+    def placement(self, plan: Plan, replicas: Sized | None) -> Placement:
+        if plan.config.shard_state and replicas:
+            raise ValueError(
+                f"State cannot be sharded on {keras.backend.backend()}, whose "
+                "strategies mirror every variable. Use JAX or torch. Received: "
+                "shard_state=True"
+            )
+        return Placement()
+
     def kernels(
         self, plan: Plan, fast_path: bool | str, replicas: Sized | None
     ) -> Kernels:
@@ -44,7 +54,7 @@ class Framework(Backend):
             return Kernels(plan)
         weight = plan.parameters[0].weight
         device = self.device(weight)
-        if (fast_kernels := self.fast_kernels(device)) is None:
+        if (fast_kernels := self.fast_kernels(device, plan)) is None:
             if fast_path is True:
                 raise ValueError(
                     f"No fast path can run on the {keras.backend.backend()} "

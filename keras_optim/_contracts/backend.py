@@ -84,6 +84,16 @@ class Backend:
             variable, ops.convert_to_tensor(value, variable.dtype)
         )
 
+    def to_host(self, variable: Variable) -> np.ndarray:
+        """All of a variable. If it is sharded, every process has to ask."""
+        return to_numpy(variable)
+
+    def await_all(self) -> None:
+        """Returns once every process is here, and raises if one is gone."""
+
+    def is_first_process(self) -> bool:
+        return True
+
     def try_out(self, function: Callable[[], Any]) -> None:
         """Calls a pure function only to see whether it raises."""
         function()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import family_of
 from keras_optim._routing import matching
 from keras_optim._routing.roles import Named
@@ -60,7 +61,7 @@ def arrays_of(plan: Plan) -> Arrays:
         variables |= {f"{p.index}.{key}": v for key, v in p.state.items()}
         for name, v in p.recipe.clock.items() if p.recipe.is_split else ():
             variables[f"{p.index}.clock.{name}"] = v
-    return {key: to_numpy(variable) for key, variable in variables.items()}
+    return {key: BACKEND.to_host(v) for key, v in variables.items()}
 
 
 class Checkpoint:

@@ -17,6 +17,7 @@ class StepConfig:
     ema_update_frequency: int
     ema_overwrite_frequency: int | None
     ema_start_step: int
+    shard_state: bool
 
     @property
     def accumulates(self) -> bool:

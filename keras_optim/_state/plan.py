@@ -8,11 +8,11 @@ from typing import Protocol
 
 import keras
 
-from keras_optim import _keras_internals as internals
 from keras_optim._contracts.backend import Backend
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.parameter import Recipe
+from keras_optim._state.placement import Placement
 from keras_optim._state.statistics import Statistics
 from keras_optim._types import Shape
 from keras_optim._types import Variable
@@ -46,6 +46,7 @@ class Plan:
         self.recipes = {p.recipe.name: p.recipe for p in parameters}
         is_wide = any(p.dtype == "float64" for p in parameters)
         self.dtype = "float64" if is_wide else "float32"
+        self.placement = Placement()
         self.statistics: Statistics
         self.starts: list[tuple[Variable, keras.Initializer]] = []
 
@@ -57,12 +58,13 @@ class Plan:
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
             for key, shape, dtype, start in parameter.needed_state(self.config):
-                layout = internals.layout_like(parameter.weight, shape)
+                layout = self.placement.layout(parameter, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
                 with backend.beside(parameter.weight):
                     parameter.state[key] = self._add(
                         add_variable, name, shape, dtype, start, layout
                     )
+                self.placement.place(parameter, parameter.state[key])
 
     def split_clock(
         self, members: Sequence[Parameter], add_variable: AddVariable

@@ -308,6 +308,9 @@ class Kernels:
     ) -> Tensor:
         return newton_schulz.plain(stack, coefficients, dtype)
 
+    def finish(self, store: Store) -> None:
+        """Ends a step, whatever it has done."""
+
     def attempt(self, what: str, make: Callable[[], _Made]) -> _Made | None:
         """`make()`, or None with a warning if `what` has ever failed."""
         if what in self._failed:

@@ -240,6 +240,7 @@ class Step:
         flags, counters = decision.flags, self.plan.counters
         self._run_if(store, flags.averages, self.averages, {}, decision)
         self._run_if(store, flags.overwrites, self.overwrites, {}, decision)
+        self.kernels.finish(store)
         counted = cast(ops.convert_to_tensor(flags.counts), "int32")
         store.add(counters.skipped_steps, 1 - counted)
         calls = decision.calls

@@ -32,7 +32,7 @@ ON_TRITON = "torch on gpu (compiled by Triton)"
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in CASES if name != "SOAP"),
+        *((name, {}) for name in CASES if "SOAP" not in name),
         ("AdamW", {"global_clipnorm": 1.0, "gradient_scale": 0.5}),
         ("AdamW", {"gradient_accumulation_steps": 2, "clipvalue": 0.5}),
         ("SGD", {"clipnorm": 1.0, "weight_decay_mode": "decay_then_clip"}),

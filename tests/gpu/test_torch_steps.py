@@ -88,7 +88,7 @@ def test_a_small_model_does_not_wait_for_the_device(
         before = run.steps(series[:2]).snapshot()
         run.step([np.full(shape, np.nan) for shape in case.shapes])
         assert run.snapshot() == before and run.skipped == 1
-        may_read = name == "SOAP" or "gradient_accumulation_steps" in options
+        may_read = "SOAP" in name or "gradient_accumulation_steps" in options
         for grads in series[2:]:
             cost = cost_of_step(gpu, run, grads)
             assert cost.reads == may_read

@@ -176,14 +176,14 @@ def muon(
     scale="match_rms",
     normuon=False,
     table=CLASSIC,
+    precondition=lambda x: x,
     **_,
 ):
     if g.ndim < 2:
         return adam(g, state, rate)
     m = average(state, "m", g, momentum)
-    o = orthogonalize(
-        momentum * m + (1 - momentum) * g if nesterov else m, table
-    )
+    direction = momentum * m + (1 - momentum) * g if nesterov else m
+    o = orthogonalize(precondition(direction), table)
     if normuon:
         even = o / (
             np.sqrt(average(state, "v", np.mean(o**2, 0), 0.95)) + 1e-10
@@ -231,3 +231,38 @@ def soap(
             state["v"] = np.take(state["v"], order, axis=i)
             state["q"][i] = np.linalg.qr(factor @ q[:, order])[0]
     return rate * np.sqrt(1 - beta**t) / (1 - beta**t) * step
+
+
+def soap_muon(
+    g,
+    state,
+    rate,
+    precondition_beta=0.9,
+    precondition_frequency=1,
+    max_precondition_dim=10000,
+    **options,
+):
+    if g.ndim < 2:
+        return adam(g, state, rate)
+    beta, t = precondition_beta, state.get("t", 0)
+    q = state.setdefault("q", [np.eye(n) for n in g.shape])
+
+    def evened(u):
+        x = q[0].T @ u @ q[1]
+        return q[0] @ (x / np.sqrt(average(state, "x", x**2, beta))) @ q[1].T
+
+    step = muon(
+        g, state, rate, precondition=evened if t else np.copy, **options
+    )
+    for i, outer in enumerate([g @ g.T, g.T @ g]):
+        if len(outer) > max_precondition_dim:
+            continue
+        factor = average(state, i, outer, beta)
+        if t == 0:
+            q[i] = np.linalg.eigh(factor)[1]
+        elif t % precondition_frequency == 0:
+            order = np.argsort(-np.diag(q[i].T @ factor @ q[i]))
+            state["x"] = np.take(state["x"], order, axis=i)
+            q[i] = np.linalg.qr(factor @ q[i][:, order])[0]
+    state["t"] = t + 1
+    return step

@@ -1,9 +1,12 @@
 """JAX: the step as one pure function under XLA."""
 
 from collections.abc import Callable
+from collections.abc import Sized
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import base
@@ -11,8 +14,11 @@ from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.kernels import JaxKernels
 from keras_optim._backends.jax.lookups import JaxLookups
+from keras_optim._backends.jax.placement import ShardedPlacement
 from keras_optim._backends.jax.store import JaxStore
 from keras_optim._contracts.backend import Peek
+from keras_optim._state.placement import Placement
+from keras_optim._state.plan import Plan
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Inputs
 from keras_optim._step.step import Step
@@ -23,7 +29,7 @@ from keras_optim._types import Variable
 class JaxBackend(base.Framework):
     lookups = JaxLookups
 
-    def fast_kernels(self, device: str) -> type[Kernels]:
+    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
         return JaxKernels
 
     def device(self, weight: Variable) -> str:
@@ -41,6 +47,22 @@ class JaxBackend(base.Framework):
 
     def replicas(self, wrapper: Any) -> replicas.Mesh | None:
         return replicas.current_mesh()
+
+    def placement(self, plan: Plan, replicas: Sized | None) -> Placement:
+        is_sharded = plan.config.shard_state and replicas
+        return ShardedPlacement() if is_sharded else Placement()
+
+    def to_host(self, variable: Variable) -> np.ndarray:
+        value = variable.value
+        if value.is_fully_addressable or value.is_fully_replicated:
+            return super().to_host(variable)
+        return multihost_utils.process_allgather(value, tiled=True)
+
+    def await_all(self) -> None:
+        multihost_utils.sync_global_devices("keras_optim")
+
+    def is_first_process(self) -> bool:
+        return jax.process_index() == 0
 
     def eagerly(self) -> Any:
         return jax.core.eval_context()
@@ -65,7 +87,12 @@ class JaxBackend(base.Framework):
     def runner(self, step: Step) -> base.Runner:
         def pure(values: list[Tensor], inputs: Inputs) -> dict[int, Tensor]:
             selects = step.kernels.device == "gpu"
-            store = JaxStore(step.variables, values, selects)
+            store = JaxStore(
+                step.variables,
+                values,
+                selects,
+                getattr(step.plan.placement, "shardings", {}),
+            )
             # By default, accelerators round the factors of a float32 product
             # to 11 bits or fewer.
             precision = jax.config.jax_default_matmul_precision or "float32"

@@ -1,7 +1,9 @@
 """On JAX, a store is a dictionary of tracers."""
 
 from collections.abc import Callable
+from collections.abc import Mapping
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -20,6 +22,7 @@ class JaxStore(PacedStore):
         values: Theirs.
         selects: Whether to do usual work in any case, and select its results.
             On a GPU a branch waits for the host, and a selection is free.
+        shardings: By a variable's id, how its next value is to be spread.
     """
 
     def __init__(
@@ -27,18 +30,20 @@ class JaxStore(PacedStore):
         variables: Sequence[Variable],
         values: Sequence[Tensor],
         selects: bool,
+        shardings: Mapping[int, Any],
     ) -> None:
         super().__init__()
         self.values = {id(v): x for v, x in zip(variables, values)}
-        self.selects = selects
+        self.selects, self.shardings = selects, shardings
 
     def read(self, variable: Variable) -> Tensor:
         return self.values[id(variable)]
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        self.values[id(variable)] = jnp.asarray(
-            value, self.read(variable).dtype
-        )
+        value = jnp.asarray(value, self.read(variable).dtype)
+        if sharding := self.shardings.get(id(variable)):
+            value = lax.with_sharding_constraint(value, sharding)
+        self.values[id(variable)] = value
 
     def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
         return self.read(variable).at[rows].get(mode="clip")

@@ -17,6 +17,7 @@ from keras_optim._backends.tensorflow.store import TensorFlowStore
 from keras_optim._contracts.backend import Function
 from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.store import Store
+from keras_optim._state.plan import Plan
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Inputs
 from keras_optim._step.step import Step
@@ -29,7 +30,7 @@ from keras_optim._types import Variable
 class TensorFlowBackend(base.Framework):
     is_stateless = False
 
-    def fast_kernels(self, device: str) -> type[Kernels]:
+    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
         return TensorFlowKernels
 
     def device(self, weight: Variable) -> str:

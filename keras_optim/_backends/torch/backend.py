@@ -18,14 +18,19 @@ from keras_optim._backends.torch.gpu.graphs import GraphRunner
 from keras_optim._backends.torch.gpu.kernels import GpuKernels
 from keras_optim._backends.torch.kernels import TorchKernels
 from keras_optim._backends.torch.lookups import TorchLookups
+from keras_optim._backends.torch.placement import TorchPlacement
 from keras_optim._backends.torch.runner import Runner
+from keras_optim._backends.torch.shards import ShardKernels
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._contracts.backend import Function
 from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.store import Store
+from keras_optim._state.placement import Placement
+from keras_optim._state.plan import Plan
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.step import Step
+from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
@@ -37,7 +42,9 @@ class TorchBackend(base.Framework):
     chunk_size = base.Framework.chunk_size | {"cpu": 2**20}
     lookups = TorchLookups
 
-    def fast_kernels(self, device: str) -> type[Kernels]:
+    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
+        if isinstance(plan.placement, TorchPlacement):
+            return ShardKernels
         return GpuKernels if device == "gpu" else TorchKernels
 
     def device(self, weight: Variable) -> str:
@@ -55,6 +62,35 @@ class TorchBackend(base.Framework):
 
     def replicas(self, wrapper: Any) -> ranks.Ranks | None:
         return ranks.known_replicas(wrapper)
+
+    def placement(self, plan: Plan, replicas: Any) -> Placement:
+        is_sharded = any(
+            ranks.is_sharded(p.weight.value) for p in plan.parameters
+        )
+        spreads = (
+            plan.config.shard_state
+            and ranks.is_running()
+            and torch.distributed.get_world_size() > 1
+        )
+        if spreads and not (replicas or is_sharded):
+            raise ValueError(
+                "`shard_state=True` has to know which ranks train this model. "
+                "Set a Keras distribution, or pass the "
+                "`DistributedDataParallel` wrapper as `model=`."
+            )
+        if spreads or is_sharded:
+            return TorchPlacement(plan, replicas if spreads else None)
+        return Placement()
+
+    def to_host(self, variable: Variable) -> np.ndarray:
+        return to_numpy(self.store().read(variable))
+
+    def await_all(self) -> None:
+        if ranks.is_running():
+            torch.distributed.barrier()
+
+    def is_first_process(self) -> bool:
+        return not ranks.is_running() or torch.distributed.get_rank() == 0
 
     def unwrap(self, model: Any) -> Any:
         is_wrapped = isinstance(

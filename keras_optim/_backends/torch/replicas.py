@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -97,10 +98,23 @@ def shards(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """This rank's part of `target`, and the same part of a whole `value`."""
     if not is_sharded(target):
         return target, value
-    new = distributed.tensor.distribute_tensor(
-        value.detach(),
-        target.device_mesh,
-        target.placements,
-        src_data_rank=None,
-    )
+    new = spread(value, target.device_mesh, target.placements)
     return target.to_local(), new.to_local()
+
+
+def spread(value: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    """A `DTensor` from a value that every rank has. Nothing is sent."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(
+        value.detach(), mesh, placements, src_data_rank=None
+    )
+
+
+def on_leading_axes(placements: Sequence[Any], count: int) -> list[Any]:
+    """The placements that cut one of the first `count` axes, and no others."""
+    from torch.distributed.tensor import Replicate
+
+    return [
+        p if p.is_shard() and p.dim < count else Replicate() for p in placements
+    ]

@@ -3,6 +3,7 @@
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import interrupts
 from keras_optim._backends.torch import replicas
+from keras_optim._backends.torch.placement import Owner
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._step.step import Inputs
@@ -20,6 +21,7 @@ class Runner:
             gradients = (g.values for g in inputs.gradients.values())
             tensors = [*map(internals.storage_of, variables), *gradients]
             is_sharded = any(map(replicas.is_sharded, tensors))
+            is_sharded |= any(map(Owner.of, variables))
             self.store_class = ShardedStore if is_sharded else TorchStore
         if not internals.in_stateless_scope():
             with interrupts.deferred():

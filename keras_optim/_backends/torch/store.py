@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from keras_optim._backends.torch import replicas
+from keras_optim._backends.torch.placement import Owner
 from keras_optim._contracts.store import Store
 from keras_optim._types import Scalar
 from keras_optim._types import State
@@ -120,12 +121,19 @@ class ShardedStore(TorchStore):
     add = Store.add
 
     def read(self, variable: Variable) -> Tensor:
-        return replicas.whole(self.tensor_of(variable).detach())
+        tensor = self.tensor_of(variable).detach()
+        if (owner := Owner.of(variable)) is None:
+            return replicas.whole(tensor)
+        tensor = tensor if owner.is_here else tensor.new_empty(variable.shape)
+        owner.send(tensor)
+        return tensor
 
     def whole(self, gradient: Tensor) -> Tensor:
         return replicas.whole(gradient)
 
     def write(self, variable: Variable, value: Tensor) -> None:
+        if (owner := Owner.of(variable)) and not owner.is_here:
+            return
         own, new = replicas.shards(self.tensor_of(variable).detach(), value)
         own.copy_(self.gated(new, own))
 

@@ -1,11 +1,11 @@
-"""The training tasks of the quality benchmarks, and one run of one."""
+"""The training tasks."""
 
 import dataclasses
+import functools
 import gzip
 import os
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,28 +14,55 @@ from keras import layers
 from examples import byte_model
 from examples.byte_model import Data
 
-WEIGHT_DECAY = 0.1
 _DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 
 
 @dataclasses.dataclass
 class Task:
-    """A model by seed, and `count` training examples by seed."""
+    """A model by seed, and `count` training examples by seed.
+
+    Attributes:
+        rate: About AdamW's best. The searches go around it.
+    """
 
     model: Callable[[int], keras.Model]
     examples: Callable[[int, int], Data]
     validation: Data
     batch_size: int
+    rate: float
+    _starts: dict[int, list[np.ndarray]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+
+    def start(self, seed: int) -> list[np.ndarray]:
+        """The first values of the trainable weights."""
+        if seed not in self._starts:
+            weights = self.model(seed).trainable_weights
+            self._starts[seed] = list(map(keras.ops.convert_to_numpy, weights))
+        return self._starts[seed]
 
 
-def transformer() -> Task:
+def transformer(rate: float = 0.01, **sizes: int) -> Task:
     training, held_out = byte_model.load_text()
     return Task(
-        byte_model.build_model,
+        functools.partial(byte_model.build_model, **sizes),
         lambda count, seed: byte_model.sample(training, count, seed),
         byte_model.sample(held_out, 512, seed=0),
         byte_model.BATCH_SIZE,
+        rate,
     )
+
+
+def large_transformer() -> Task:
+    task = transformer(0.002, width=256, blocks=3)
+    x, y = task.validation
+    return dataclasses.replace(task, validation=(x[:256], y[:256]))
+
+
+def lora() -> Task:
+    from benchmarks.quality import lora
+
+    return lora.task()
 
 
 def cnn() -> Task:
@@ -64,44 +91,9 @@ def cnn() -> Task:
             ]
         )
 
-    return Task(model, examples, (pixels(x_test[:2048]), y_test[:2048]), 64)
-
-
-def train(
-    task: Task,
-    make: Callable[..., Any],
-    rate: float,
-    steps: int,
-    seed: int,
-    checks: int,
-) -> list[float]:
-    """The validation loss at `checks` evenly spaced points of one run."""
-    model = compiled_model(task, make, rate, steps, seed)
-    x, y = task.examples(steps * task.batch_size, seed)
-    losses = []
-    for part in zip(np.array_split(x, checks), np.array_split(y, checks)):
-        model.fit(*part, batch_size=task.batch_size, shuffle=False, verbose=0)
-        losses.append(
-            model.evaluate(*task.validation, batch_size=32, verbose=0)
-        )
-    return losses
-
-
-def compiled_model(
-    task: Task, make: Callable[..., Any], rate: float, steps: int, seed: int
-) -> keras.Model:
-    """Every optimizer gets this schedule, decay and clipping."""
-    keras.backend.clear_session()
-    optimizer = make(
-        learning_rate=byte_model.schedule(rate, steps),
-        weight_decay=WEIGHT_DECAY,
-        global_clipnorm=1.0,
+    return Task(
+        model, examples, (pixels(x_test[:2048]), y_test[:2048]), 64, 0.008
     )
-    model = task.model(seed)
-    vectors = [w for w in model.weights if w.name in ("bias", "gamma", "beta")]
-    optimizer.exclude_from_weight_decay(vectors)
-    model.compile(optimizer, byte_model.loss())
-    return model
 
 
 def _fashion_mnist() -> tuple[Data, Data]:

@@ -1,0 +1,1 @@
+"""How low each optimizer gets the loss, after the same search."""

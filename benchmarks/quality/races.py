@@ -1,0 +1,121 @@
+"""Which contenders meet on which task, and what is recorded of each."""
+
+import functools
+import pathlib
+from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.quality import search
+from benchmarks.quality import tasks
+from benchmarks.quality.contenders import CONTENDERS
+from benchmarks.quality.contenders import Setting
+from benchmarks.quality.runs import SEEDS
+from benchmarks.quality.runs import Runs
+from examples import byte_model
+
+_CHECKS = 10
+FULL_STEPS = 800
+"""The length of the AdamW run that shorter ones try to match."""
+
+
+class Race(NamedTuple):
+    title: str
+    task: Callable[[], tasks.Task]
+    steps: int
+    trials: int
+    contenders: Sequence[str]
+
+
+RACES = {
+    "transformer": Race(
+        "Transformer, 137,000 weights",
+        tasks.transformer,
+        320,
+        16,
+        [name for name in CONTENDERS if "256" not in name],
+    ),
+    "cnn": Race(
+        "CNN, 48,000 weights",
+        tasks.cnn,
+        400,
+        16,
+        [name for name in CONTENDERS if "sides" not in name],
+    ),
+    "large_transformer": Race(
+        "Transformer, 2.5 million weights",
+        tasks.large_transformer,
+        200,
+        8,
+        ["AdamW", "Muon", "SOAPMuon, sides to 256"],
+    ),
+    "lora": Race(
+        "LoRA on DistilGPT2",
+        tasks.lora,
+        60,
+        8,
+        ["AdamW", "Muon", "SOAPMuon, sides to 256"],
+    ),
+}
+
+
+class Entry:
+    """A contender with the setting that its search found for `steps`."""
+
+    def __init__(
+        self,
+        race: str,
+        name: str,
+        folder: pathlib.Path,
+        steps: int | None = None,
+    ) -> None:
+        self.name, self.steps = name, steps or RACES[race].steps
+        path = folder / race / f"{name}.json"
+        self.runs = Runs(_task(race), CONTENDERS[name], path)
+        self.setting: Setting = search.tuned(
+            self.runs, self.steps, RACES[race].trials
+        )
+        self.curves = self.curves_of(self.steps)
+
+    def curves_of(self, steps: int) -> np.ndarray:
+        """By seed. A run of any length has a whole schedule of its own."""
+        return np.array(
+            [
+                self.runs.losses(self.setting, steps, seed, _CHECKS)
+                for seed in SEEDS
+            ]
+        )
+
+    def steps_to(self, loss: float) -> int:
+        """The shortest run, in tenths of `FULL_STEPS`, that ends that low.
+
+        If none does, it is the longest.
+        """
+        for steps in range(self.steps, FULL_STEPS + 1, FULL_STEPS // 10):
+            if self.curves_of(steps)[:, -1].mean() <= loss:
+                return steps
+        return FULL_STEPS
+
+
+def step_times(entries: Sequence[Entry], batches: int = 10) -> dict[str, float]:
+    """The milliseconds of a whole step in `fit`, timed in turns."""
+    fits = {}
+    for entry in entries:
+        runs, setting = entry.runs, entry.setting
+        model = runs.compiled(
+            learning_rate=byte_model.schedule(setting.rate, entry.steps),
+            **runs.contender.arguments(setting, entry.steps),
+        )
+        size = runs.task.batch_size
+        data = runs.task.examples(batches * size, 0)
+        fits[entry.name] = functools.partial(model.fit, *data, size, verbose=0)
+    times = harness.interleave(fits, rounds=3, calls=1)
+    return {name: time / batches for name, time in times.items()}
+
+
+@functools.cache
+def _task(race: str) -> tasks.Task:
+    return RACES[race].task()

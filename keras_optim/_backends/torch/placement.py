@@ -1,0 +1,149 @@
+"""On torch, a weight's state is with one rank, or is cut as a `DTensor`."""
+
+import functools
+import itertools
+import math
+from typing import Any
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from torch import distributed
+
+from keras_optim import _keras_internals as internals
+from keras_optim._backends.torch import replicas
+from keras_optim._backends.torch.replicas import Ranks
+from keras_optim._state.config import StepConfig
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.placement import Placement
+from keras_optim._state.plan import Plan
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+# State that is more than this part of a rank's share is cut, if it can be.
+_LARGE_PART = 1 / 8
+
+
+class Owner(NamedTuple):
+    """The rank that holds a variable. The others hold an empty tensor."""
+
+    ranks: Ranks
+    rank: int
+
+    @staticmethod
+    def of(variable: Variable) -> "Owner | None":
+        return vars(variable).get("_keras_optim_owner")
+
+    @property
+    def is_here(self) -> bool:
+        return self.rank == distributed.get_rank(self.ranks.group)
+
+    def send(self, tensor: Tensor, waits: bool = True) -> Any:
+        """Fills `tensor` from the owner's, on every rank."""
+        return distributed.broadcast(
+            tensor,
+            group=self.ranks.group,
+            group_src=self.rank,
+            async_op=not waits,
+        )
+
+
+class TorchPlacement(Placement):
+    """State follows a sharded weight. The others' is spread over `ranks`.
+
+    Attributes:
+        owners: By the weight's index. Such a weight is updated on that rank.
+        cut: The indices of the weights of which each rank updates some rows.
+    """
+
+    def __init__(self, plan: Plan, ranks: Ranks | None) -> None:
+        self.ranks = ranks
+        self.owners: dict[int, Owner] = {}
+        self.cut: set[int] = set()
+        if ranks is None:
+            return
+        whole = [
+            p
+            for p in plan.parameters
+            if not replicas.is_sharded(p.weight.value)
+        ]
+        sizes = {p.index: _bytes_of_state(p, plan.config) for p in whole}
+        largest = _LARGE_PART * sum(sizes.values()) / len(ranks)
+        self.cut = {
+            p.index
+            for p in whole
+            if sizes[p.index] > largest
+            and goes_by_rows(p)
+            and p.shape[0] >= len(ranks)
+        }
+        rest = [p for p in whole if p.size and p.index not in self.cut]
+        costs = np.array(
+            [(sizes[p.index], _work(p)) for p in rest], "float64"
+        ).reshape(-1, 2)
+        costs /= np.maximum(costs.sum(0), 1)
+        loads = np.zeros((len(ranks), 2))
+        for i in np.argsort(-costs.max(1), kind="stable"):
+            rank = int(np.square(loads + costs[i]).sum(1).argmin())
+            loads[rank] += costs[i]
+            self.owners[rest[i].index] = Owner(ranks, rank)
+
+    def place(self, parameter: Parameter, variable: Variable) -> None:
+        tensor, weight = variable.value.detach(), parameter.weight.value
+        if owner := self.owners.get(parameter.index):
+            tensor = (
+                tensor.to_local() if replicas.is_sharded(tensor) else tensor
+            )
+            internals.shadow(variable, "_keras_optim_owner", owner)
+            internals.set_storage(
+                variable, tensor if owner.is_here else tensor.new_empty(0)
+            )
+        elif parameter.index in self.cut and tensor.dim():
+            from torch.distributed.tensor import Shard
+
+            cuts = [Shard(0)]
+            internals.set_storage(
+                variable,
+                replicas.spread(replicas.whole(tensor), self.mesh, cuts),
+            )
+        elif replicas.is_sharded(weight) and not replicas.is_sharded(tensor):
+            shared = itertools.takewhile(
+                lambda x: x[0] == x[1], zip(tensor.shape, weight.shape)
+            )
+            cuts = replicas.on_leading_axes(
+                weight.placements, len(list(shared))
+            )
+            internals.set_storage(
+                variable, replicas.spread(tensor, weight.device_mesh, cuts)
+            )
+
+    @functools.cached_property
+    def mesh(self) -> Any:
+        assert self.ranks is not None
+        kind = keras.ops.zeros(()).device.type
+        return distributed.device_mesh.DeviceMesh.from_group(
+            self.ranks.group, kind
+        )
+
+
+def goes_by_rows(parameter: Parameter) -> bool:
+    """Whether each row can be updated without the others."""
+    return (
+        bool(parameter.shape)
+        and parameter.rule.scope in ("entry", "row")
+        and parameter.constraint is None
+        and all(f.scales != "tensor" for f in parameter.formats.values())
+    )
+
+
+def _bytes_of_state(parameter: Parameter, config: StepConfig) -> int:
+    return sum(
+        math.prod(shape) * np.dtype(dtype).itemsize
+        for _, shape, dtype, _ in parameter.needed_state(config)
+    )
+
+
+def _work(parameter: Parameter) -> int:
+    """Products, where there are any, cost far more than passes over memory."""
+    return parameter.size + sum(
+        n * m * min(n, m) for n, m in parameter.view.matrices
+    )

@@ -1,0 +1,19 @@
+"""Where a weight's state lives."""
+
+from typing import Any
+
+from keras_optim import _keras_internals as internals
+from keras_optim._state.parameter import Parameter
+from keras_optim._types import Shape
+from keras_optim._types import Variable
+
+
+class Placement:
+    """As its weight does. A backend's subclass may spread it over replicas."""
+
+    def layout(self, parameter: Parameter, shape: Shape) -> Any:
+        """Keras's layout for a variable that is about to be created."""
+        return internals.layout_like(parameter.weight, shape)
+
+    def place(self, parameter: Parameter, variable: Variable) -> None:
+        """Moves a variable that has just been created."""
