@@ -3,6 +3,7 @@
 import functools
 import math
 import statistics
+from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,11 @@ from keras import ops
 import keras_optim
 from benchmarks import harness
 from benchmarks import steppers
-from benchmarks import tasks
 from benchmarks.steppers import BACKEND
 from benchmarks.steppers import Step
 from benchmarks.steppers import shapes
 from benchmarks.steppers import tensors
+from examples import byte_model
 from keras_optim._backends import BACKEND as ENGINE
 
 STATE_DTYPES = ("float32", "bfloat16", "sfp8")
@@ -97,22 +98,21 @@ def _traffic(workload: str) -> tuple[Step, float]:
 
 def fits() -> dict[str, dict[str, float]]:
     """Whole `fit` steps of the demo's model, and TensorFlow without XLA."""
-    task, count, results = tasks.transformer(), 20, {}
-    data = task.examples(count * task.batch_size, 0)
+    size, count, results = byte_model.BATCH_SIZE, 20, {}
+    data = byte_model.sample(byte_model.load_text()[0], count * size, seed=0)
+
+    def fit(make: Callable[..., Any]) -> Callable[[], Any]:
+        model, rate = byte_model.build_model(), byte_model.schedule(1e-3, 1000)
+        optimizer = make(rate, weight_decay=0.1, global_clipnorm=1.0)
+        model.compile(optimizer, byte_model.loss())
+        return functools.partial(model.fit, *data, size, verbose=0)
+
     for name in ("Muon", "AdamW"):
         makers = {
             "ours": getattr(keras_optim, name),
             "Keras": getattr(keras.optimizers, name),
         }
-        steps = {
-            key: functools.partial(
-                tasks.compiled_model(task, make, 1e-3, 1000, 0).fit,
-                *data,
-                task.batch_size,
-                verbose=0,
-            )
-            for key, make in makers.items()
-        }
+        steps = {key: fit(make) for key, make in makers.items()}
         times = harness.interleave(steps, rounds=4, calls=1)
         results[f"`fit`, {name}"] = {key: x / count for key, x in times.items()}
         if BACKEND == "tensorflow":

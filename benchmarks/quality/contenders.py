@@ -61,7 +61,6 @@ CONTENDERS = {
     "KL-Shampoo": Contender(candidates.KLShampoo, _as_adam, 1.5),
     "Muown": Contender(candidates.Muown, _as_muon),
     "AdEMAMix": Contender(candidates.AdEMAMix, _as_ademamix, 0.3),
-    "NorMuon": Contender(functools.partial(Muon, normuon=True), _as_muon),
     "Muon, four steps": Contender(
         functools.partial(Muon, ns_coefficients="polar_express", ns_steps=4),
         _as_muon,

@@ -43,22 +43,16 @@ RACES = {
         tasks.cnn,
         400,
         16,
-        [name for name in CONTENDERS if "sides" not in name],
+        ["AdamW", "Muon", "SOAP", "SOAPMuon"],
     ),
     "large_transformer": Race(
         "Transformer, 2.5 million weights",
         tasks.large_transformer,
-        200,
-        8,
+        120,
+        6,
         ["AdamW", "Muon", "SOAPMuon, sides to 256"],
     ),
-    "lora": Race(
-        "LoRA on DistilGPT2",
-        tasks.lora,
-        60,
-        8,
-        ["AdamW", "Muon", "SOAPMuon, sides to 256"],
-    ),
+    "lora": Race("LoRA on DistilGPT2", tasks.lora, 60, 8, ["AdamW", "Muon"]),
 }
 
 

@@ -35,12 +35,12 @@ class FtrlRule(rules.Rule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[Tensor, State]:
-        is_on, rate = _rate(hyper)
+        is_on, per_rate = _rate(hyper)
         decayed = weight * (1 - hyper.decay)
         before, linear = state["accumulator"], state["linear"]
         total = rules.saturate(before + is_on * gradient * gradient)
         growth = rules.saturate(
-            (self._power(total) - self._power(before)) / rate
+            (self._power(total) - self._power(before)) * per_rate
         )
         shrinkage = 2 * hyper.l2_shrinkage_regularization_strength
         change = rules.saturate(gradient + (shrinkage - growth) * decayed)
@@ -50,9 +50,9 @@ class FtrlRule(rules.Rule):
     def project(
         self, weight: Tensor, state: State, hyper: Hypers, view: MatrixView
     ) -> Tensor:
-        is_on, rate = _rate(hyper)
+        is_on, per_rate = _rate(hyper)
         linear, l1 = state["linear"], hyper.l1_regularization_strength
-        curvature = (self._power(state["accumulator"]) + hyper.beta) / rate
+        curvature = (self._power(state["accumulator"]) + hyper.beta) * per_rate
         curvature = curvature + 2 * hyper.l2_regularization_strength
         excess = ops.sign(linear) * rules.maximum(ops.abs(linear) - l1, 0.0)
         solution = rules.saturate(-excess / rules.maximum(curvature, 1e-19))
@@ -64,11 +64,11 @@ class FtrlRule(rules.Rule):
 
 
 def _rate(hyper: Hypers) -> tuple[Scalar, Scalar]:
-    """0 while the rate is 0, when nothing may move, and a rate to divide by."""
+    """0 while the rate is 0, when nothing may move, and one over the rate."""
     divisor = rules.maximum(hyper.learning_rate, 1e-30)
     if isinstance(divisor, float):
-        return float(hyper.learning_rate > 0), divisor
-    return ops.sign(hyper.learning_rate), divisor
+        return float(hyper.learning_rate > 0), 1 / divisor
+    return ops.sign(hyper.learning_rate), 1 / divisor
 
 
 @rules.register("ftrl", FtrlRule)

@@ -1,5 +1,7 @@
 """Finds the rules whose state XLA cannot update in place without help."""
 
+from typing import NamedTuple
+
 import keras
 
 from keras_optim import _keras_internals as internals
@@ -10,14 +12,23 @@ from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 
 
-def is_entangled(parameter: Parameter) -> bool:
-    """Whether a slot's old value is needed other than through its next one.
+class Entanglement(NamedTuple):
+    """The slots whose old values are needed other than through their next.
 
-    The rule is run on symbolic tensors to see that.
+    Attributes:
+        late: Their names. They can be written once all else is.
+        circular: Those of them that need an old value besides their own.
     """
+
+    late: frozenset[str]
+    circular: frozenset[str]
+
+
+def find(parameter: Parameter) -> Entanglement | None:
+    """Runs the rule on symbolic tensors. None means that no order is known."""
     rule = parameter.rule
     if rule.scope not in ("entry", "tensor"):
-        return True
+        return None
     view = MatrixView((2, 2))
     weight, gradient = keras.KerasTensor((2, 2)), keras.KerasTensor((2, 2))
     try:
@@ -27,11 +38,21 @@ def is_entangled(parameter: Parameter) -> bool:
         }
         step, new = rule.update(weight, gradient, old, _AnyHypers({}), view)
     except Exception:  # A user's rule may reject symbolic tensors in any way.
-        return True
-    return any(
-        _reaches([step, *new.values()], old[name], avoiding=new[name])
-        for name in old
+        return None
+    results = [step, *new.values()]
+    late = frozenset(k for k in old if _reaches(results, old[k], new[k]))
+    if (
+        any(_reaches([new[k]], weight, None) for k in old if k not in late)
+        and late
+    ):
+        return None
+    circular = frozenset(
+        name
+        for name in late
+        for source in (weight, *(old[k] for k in old if k != name))
+        if _reaches([new[name]], source, avoiding=None)
     )
+    return Entanglement(late, circular)
 
 
 class _AnyHypers(Hypers):

@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_optim._backends.xla import entanglement
 from keras_optim._backends.xla import pacing
+from keras_optim._backends.xla.entanglement import Entanglement
 from keras_optim._contracts.backend import Function
 from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.rule import OrthogonalRule
@@ -56,7 +57,9 @@ class XlaKernels(Kernels):
                 and parameter.size > _SMALL
             )
             in_flight = 1 if is_alone else pacing.KERNELS_IN_FLIGHT
-            paced.append(pacing.Paced(kernel, pass_.of(parameter), in_flight))
+            paced.append(
+                pacing.Paced(kernel, pass_.of(parameter), in_flight, is_alone)
+            )
         return paced
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
@@ -65,10 +68,7 @@ class XlaKernels(Kernels):
         key = (own.kind, part[0].view)
         if key not in self._traced:
             if isinstance(own, Update) and self._is_large:
-                # Staging costs two passes. On a GPU, XLA can instead write
-                # several outputs in one kernel.
-                is_staged = self.device == "cpu" and self._is_entangled(own)
-                function = functools.partial(pacing.in_order, own, is_staged)
+                function = functools.partial(self._order(own), own)
             self._traced[key] = self.trace(lambda *args: function(*args))
         kernel.function = self._traced[key]
         return kernel
@@ -125,16 +125,34 @@ class XlaKernels(Kernels):
             or parameter.is_encoded
             or parameter.constraint is not None
             or update.config.weight_decay_mode == "cautious"
-            or self._is_entangled(update)
+            or (found := self._entanglement(update)) is None
+            or bool(found.late)
         )
 
-    def _is_entangled(self, update: Update) -> bool:
-        """Whether next values need each other's old values."""
+    def _order(self, update: Update) -> pacing.Order:
+        # On a GPU, XLA can write several outputs in one kernel.
+        if self.device != "cpu":
+            return pacing.Order()
+        is_large = update.parameter.size > _SMALL
+        found = self._entanglement(update)
+        if found is None or (
+            found.late
+            and (
+                update.parameter.is_encoded or not (is_large or found.circular)
+            )
+        ):
+            return pacing.Order(is_large, is_staged=True)
+        formats = update.parameter.formats
+        late, circular = (frozenset(formats[k].key for k in x) for x in found)
+        return pacing.Order(is_large, late=late, circular=circular)
+
+    def _entanglement(self, update: Update) -> Entanglement | None:
+        """How next values need each other's old values, if that is known."""
         parameter = update.parameter
         if parameter.rule.lazy or parameter.dtype != parameter.working:
-            return True
+            return None
         if parameter.is_overwritten or isinstance(
             parameter.rule, OrthogonalRule
         ):
-            return False
-        return entanglement.is_entangled(parameter)
+            return Entanglement(frozenset(), frozenset())
+        return entanglement.find(parameter)

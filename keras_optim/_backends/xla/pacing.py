@@ -7,6 +7,7 @@ optimization barriers do not serve: on a CPU it drops them before it fuses.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
+from keras_optim._state.keys import WEIGHT
 from keras_optim._step import accumulate
 from keras_optim._step.update import Update
 from keras_optim._tensors import cast
@@ -46,12 +48,11 @@ class PacedStore(Store):
 class Paced:
     """A kernel that starts only once an earlier one has moved its weights."""
 
-    def __init__(self, kernel: Kernel, update: Update, in_flight: int) -> None:
-        self.kernel, self.label, self.in_flight = (
-            kernel,
-            kernel.label,
-            in_flight,
-        )
+    def __init__(
+        self, kernel: Kernel, update: Update, in_flight: int, is_large: bool
+    ) -> None:
+        self.kernel, self.label = kernel, kernel.label
+        self.in_flight, self.is_large = in_flight, is_large
         self.written = list(map(update.parameter.variable, update.keys))
 
     def __call__(
@@ -62,50 +63,90 @@ class Paced:
             scale = after(scalars.scale, store.done.pop(0))
             scalars = scalars._replace(scale=scale)
         results = self.kernel(store, gradients, scalars)
-        store.done.append(zero_after(store.read_all(self.written)))
+        store.done.append(
+            zero_after(store.read_all(self.written), self.is_large)
+        )
         return results
 
 
-def in_order(
-    update: Update,
-    is_staged: bool,
-    stored: State,
-    gradient: Gradient,
-    scalars: Scalars,
-) -> State:
-    """`update`, with every write after all reads of the value it replaces.
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Runs an update with every write after all reads of what it replaces.
 
     XLA drops what is computed here twice.
+
+    Attributes:
+        is_large: Whether the passes are long ones on a CPU.
+        is_staged: Whether all results are stored apart first, at two passes
+            each. That needs no knowledge of the rule.
+        late: Else, the keys that are written last.
+        circular: Those of them that have to be stored apart until then.
     """
-    turn = zero_after([scalars.scale])
-    if is_staged:
-        stored = _on_floats(lambda x: after(x, turn), stored)
-    new = update(stored, gradient, scalars)
-    late = {k for f in update.slots.values() if f.is_dithered for k in f.keys}
-    sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
-    if late:
-        # The other results come from the state before rounding.
-        early = zero_after(x for key, x in new.items() if key not in late)
-        number = after(scalars.number, early)
-        again = update(stored, gradient, scalars._replace(number=number))
-        new |= {key: again[key] for key in late}
-    if is_staged:
-        new = _staged(new, turn)
-    if sums:
-        done = zero_after([scalars.norm, *new.values()])
-        new |= {key: after(zeros, done) for key, zeros in sums.items()}
-    return new
+
+    is_large: bool = False
+    is_staged: bool = False
+    late: frozenset[str] = frozenset()
+    circular: frozenset[str] = frozenset()
+
+    def __call__(
+        self,
+        update: Update,
+        stored: State,
+        gradient: Gradient,
+        scalars: Scalars,
+    ) -> State:
+        turn = zero_after([scalars.scale], False)
+        if self.is_staged:
+            stored = _on_floats(lambda x: after(x, turn), stored)
+        new = update(stored, gradient, scalars)
+        coded = {
+            k for f in update.slots.values() if f.is_dithered for k in f.keys
+        }
+        sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
+        if coded:
+            # The other results come from the state before rounding.
+            early = self._zero(x for key, x in new.items() if key not in coded)
+            number = after(scalars.number, early)
+            again = update(stored, gradient, scalars._replace(number=number))
+            new |= {key: again[key] for key in coded}
+        if self.is_staged:
+            new = _kept(new, turn)
+            new = self._behind(new, new)
+        elif self.late:
+            apart = _kept(
+                {key: new[key] for key in sorted(self.circular)}, turn
+            )
+            first = {WEIGHT: new[WEIGHT]}
+            first = _kept(self._behind(first, apart) if apart else first, turn)
+            last = {key: new[key] for key in sorted(self.late)} | apart
+            new |= first | self._behind(last, first)
+        if sums:
+            done = self._zero([scalars.norm, *new.values()])
+            new |= {key: after(zeros, done) for key, zeros in sums.items()}
+        return new
+
+    def _behind(self, tensors: State, others: State) -> State:
+        zero = self._zero(others.values())
+        return _on_floats(lambda x: after(x, zero), tensors)
+
+    def _zero(self, tensors: Iterable[Tensor]) -> Tensor:
+        return zero_after(tensors, self.is_large)
 
 
-def zero_after(tensors: Iterable[Tensor]) -> Tensor:
-    """A zero that cannot be had before `tensors` have been worked on."""
+def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
+    """A zero that cannot be had before `tensors` have been worked on.
+
+    Unless it `is_kept`, XLA works it out again inside each loop that needs it.
+    """
     corners = [
         cast(x[(0,) * len(x.shape)], "float32")
         for x in tensors
         if 0 not in tuple(x.shape)
     ]
     total = sum(corners, ops.zeros((), "float32"))
-    return 0 * cast(ops.isnan(total), "float32")
+    zero = 0 * cast(ops.isnan(total), "float32")
+    # A sort is the cheapest operation that it never fuses.
+    return ops.sort(ops.stack([zero, zero + 1]))[0] if is_kept else zero
 
 
 def after(x: Tensor, zero: Tensor) -> Tensor:
@@ -113,17 +154,15 @@ def after(x: Tensor, zero: Tensor) -> Tensor:
     return x - cast(zero, dtype_of(x))
 
 
-def _staged(new: State, zero: Tensor) -> State:
-    """Has all of `new` computed before any is written to its variable."""
+def _kept(tensors: State, zero: Tensor) -> State:
+    """The same values, which XLA now computes only once."""
 
-    def stored(x: Tensor) -> Tensor:
+    def kept(x: Tensor) -> Tensor:
         # XLA stores a quotient that has two uses, where it would compute most
         # else twice. It must not see that the divisor is one number.
         return x / cast(ops.where(x > 0, 1 + zero, 1.0), dtype_of(x))
 
-    done = _on_floats(stored, new)
-    all_done = zero_after(done.values())
-    return _on_floats(lambda x: after(x, all_done), done)
+    return _on_floats(kept, tensors)
 
 
 def _on_floats(function: Callable[[Tensor], Tensor], tensors: State) -> State:
