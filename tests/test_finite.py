@@ -89,6 +89,7 @@ def with_entry(size, shape=(1000, 16), rest=1.0):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* has skipped its last")
 def test_a_gradient_that_would_overflow_is_skipped(name, options, size, count):
     spiked, calm = (
         Run(make(name, **options), normal([(1000, 16)], 0)) for _ in range(2)

@@ -162,7 +162,7 @@ def test_fbgemm_rowwise(case, fast_path):
     run = fbgemm_run(case, fast_path=fast_path)
     replay_sparse(run, case)
     np.testing.assert_allclose(
-        array(run.optimizer.variables[-1]),
+        array(run.optimizer.variables[-3]),
         case["steps"][-1]["accumulator"],
         atol=1e-5,
     )

@@ -33,7 +33,7 @@ def race(name: str, folder: pathlib.Path) -> dict[str, list[report.Result]]:
         RACES[name].title: [result(x, x.steps) for x in entries.values()]
     }
     if name == "transformer":
-        leader = Entry(name, "AdamW", folder, FULL_STEPS)
+        leader = Entry(name, "AdamW", folder, is_full=True)
         loss = leader.curves[:, -1].mean()
         results[report.CHASE] = [result(leader, FULL_STEPS)] + [
             result(entries[x], entries[x].steps_to(loss)) for x in _CHASERS

@@ -18,8 +18,8 @@ from benchmarks.quality.runs import Runs
 from examples import byte_model
 
 _CHECKS = 10
-FULL_STEPS = 800
-"""The length of the AdamW run that shorter ones try to match."""
+FULL_STEPS, _FULL_TRIALS = 800, 16
+"""The AdamW run that shorter ones try to match, and its longer search."""
 
 
 class Race(NamedTuple):
@@ -35,14 +35,14 @@ RACES = {
         "Transformer, 137,000 weights",
         tasks.transformer,
         320,
-        16,
+        10,
         [name for name in CONTENDERS if "256" not in name],
     ),
     "cnn": Race(
         "CNN, 48,000 weights",
         tasks.cnn,
         400,
-        16,
+        10,
         ["AdamW", "Muon", "SOAP", "SOAPMuon"],
     ),
     "large_transformer": Race(
@@ -57,21 +57,17 @@ RACES = {
 
 
 class Entry:
-    """A contender with the setting that its search found for `steps`."""
+    """A contender with the setting that its search found."""
 
     def __init__(
-        self,
-        race: str,
-        name: str,
-        folder: pathlib.Path,
-        steps: int | None = None,
+        self, race: str, name: str, folder: pathlib.Path, is_full: bool = False
     ) -> None:
-        self.name, self.steps = name, steps or RACES[race].steps
+        self.name = name
+        self.steps = FULL_STEPS if is_full else RACES[race].steps
+        trials = _FULL_TRIALS if is_full else RACES[race].trials
         path = folder / race / f"{name}.json"
         self.runs = Runs(_task(race), CONTENDERS[name], path)
-        self.setting: Setting = search.tuned(
-            self.runs, self.steps, RACES[race].trials
-        )
+        self.setting: Setting = search.tuned(self.runs, self.steps, trials)
         self.curves = self.curves_of(self.steps)
 
     def curves_of(self, steps: int) -> np.ndarray:

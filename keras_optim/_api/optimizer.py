@@ -118,6 +118,7 @@ class Optimizer(Reporting):
             (), dtype="float32", name="gradient_norm"
         )
         self._keep(_seen=Seen())
+        self._setup.is_wrapped = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras would track the lists, layers and variables in an argument.
