@@ -74,7 +74,7 @@ def _start_compiler() -> None:
 
 def _products(workload: str) -> tuple[Step, float]:
     """Large products in Muon's type, and a step's FLOPs in units of theirs."""
-    (x,) = tensors([(4, 512, 512)], 0)
+    (x,) = tensors([(2, 1024, 1024)], 0)
     x, dtype = x / 10, ENGINE.product_dtype(keras.Variable(0.0))
     probe = keras_optim.Muon()
     probe.build([keras.Variable(np.eye(2, dtype="float32"))])
@@ -85,7 +85,7 @@ def _products(workload: str) -> tuple[Step, float]:
         return min(20 * m + 10 * n, 12 * m + 22 * n) * n * n
 
     total = sum(flops(*sorted(shape)) for shape in shapes(workload))
-    return Step(lambda: iterate(x, rows, dtype)), total / (4 * 12 * 512**3)
+    return Step(lambda: iterate(x, rows, dtype)), total / (2 * 12 * 1024**3)
 
 
 def _traffic(workload: str) -> tuple[Step, float]:
