@@ -80,11 +80,11 @@ class Entry:
         )
 
     def steps_to(self, loss: float) -> int:
-        """The shortest run, in tenths of `FULL_STEPS`, that ends that low.
+        """The shortest run, in twentieths of `FULL_STEPS`, that ends that low.
 
         If none does, it is the longest.
         """
-        for steps in range(self.steps, FULL_STEPS + 1, FULL_STEPS // 10):
+        for steps in range(self.steps, FULL_STEPS + 1, FULL_STEPS // 20):
             if self.curves_of(steps)[:, -1].mean() <= loss:
                 return steps
         return FULL_STEPS
