@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 
 from keras_optim import AdamW
@@ -40,7 +41,7 @@ def operations(run, grads):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """Makes every weight count as large, and lists what is compiled."""
+    """Makes every weight count as large, and lists what Inductor compiles."""
     from keras_optim._backends.torch import inductor
     from keras_optim._backends.torch import kernels
 
@@ -89,8 +90,10 @@ def test_small_matrices_of_many_shapes_share_their_products():
 
 def test_a_small_model_compiles_nothing(monkeypatch):
     from keras_optim._backends.torch import inductor
+    from keras_optim._backends.torch import loops
 
     monkeypatch.delattr(inductor, "compiled")
+    monkeypatch.delattr(loops, "compiled")
     weights = normal([(512, 512)] * 4, 0)
     run = Run(AdamW(state_dtype="sfp8", fast_path=True), weights).step(weights)
     assert path_of(run.optimizer) == "torch on cpu (eager operations)"
@@ -137,6 +140,66 @@ def test_compiled_kernels_equal_the_plain_rule_and_obey_assignments(
     assert len(compilations) == programs
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    sorted(set(CASES) - {"Adafactor", "Lamb", "Muon", "SOAP", "SOAPMuon"}),
+)
+def test_loops_equal_the_reference(name, compilations):
+    shapes, case = [(5, 37), (5, 37), (3, 4, 9)], CASES[name]
+    options = case.variants[0] | {"clipvalue": 1.5}
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    run = Run(make(name, clipvalue=1.5), weights).steps(series)
+    assert path_of(run.optimizer) == "torch on cpu (compiled loops)"
+    assert_close(
+        run.updates,
+        train(case.reference, weights, series, case.rate, 0.1, **options),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {"use_ema": True, "weight_decay_mode": "cautious"}),
+        ("AdamW", {"gradient_accumulation_steps": 2, "clipnorm": 1.0}),
+    ],
+)
+def test_loops_store_the_codes_of_the_plain_rule(name, options, compilations):
+    shapes = [(33, 45), (8, 4, 35)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 6)
+    fast, plain = (
+        Run(make(name, state_dtype="sfp8", fast_path=x, **options), weights)
+        for x in (True, False)
+    )
+    for run in (fast, plain):
+        run.steps(series[:2])
+        run.optimizer.learning_rate = 0.2
+        run.steps(series[2:])
+    assert path_of(fast.optimizer) == "torch on cpu (compiled loops)"
+    assert not compilations
+    assert_close(fast.updates, plain.updates, 1e-5)
+    for ours, theirs in zip(
+        fast.optimizer.variables, plain.optimizer.variables
+    ):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-6)
+
+
+def test_loops_that_disagree_with_the_rule_are_not_used(
+    compilations, monkeypatch
+):
+    from keras_optim._backends.torch import operations
+
+    monkeypatch.setitem(operations._ARITHMETIC, "mul", "{} * {} * 1.01f")
+    weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 2)
+    with pytest.warns(UserWarning, match="values of `.*` are off"):
+        run = Run(make("Adagrad"), weights).steps(series)
+    assert_close(
+        run.updates,
+        train(rules.adagrad, weights, series, CASES["Adagrad"].rate, 0.1),
+    )
+
+
 def test_without_a_compiler_the_step_warns_once_and_runs(
     compilations, monkeypatch
 ):
@@ -149,7 +212,7 @@ def test_without_a_compiler_the_step_warns_once_and_runs(
     with pytest.warns(UserWarning) as caught:
         run = Run(make("Adagrad"), weights).steps(series)
     (message,) = (str(w.message) for w in caught if "slower" in str(w.message))
-    assert "compiler cannot be used" in message and len(compilations) == 1
+    assert "compiler cannot be used" in message and not compilations
     assert path_of(run.optimizer) == "torch on cpu (eager operations)"
     assert_close(
         run.updates,

@@ -39,9 +39,18 @@ def pack(index: Tensor, bits: Tensor) -> Tensor:
 def unpack(codes: Tensor) -> Tensor:
     """The float32 value of each code."""
     codes = ops.cast(codes, "int32")
+    sign = ops.left_shift(codes & 128, 24)
+    return view(_magnitude_bits(codes) | sign, "float32")
+
+
+def magnitudes(codes: Tensor) -> Tensor:
+    """As `unpack`, without the signs."""
+    return view(_magnitude_bits(ops.cast(codes, "int32")), "float32")
+
+
+def _magnitude_bits(codes: Tensor) -> Tensor:
     index = codes & 127
     bits = ops.minimum(
         index * 2**21 + COARSE_ORIGIN, index * 2**20 + FINE_ORIGIN
     )
-    bits = bits * ops.minimum(index, 1)
-    return view(bits | ops.left_shift(codes & 128, 24), "float32")
+    return bits * ops.minimum(index, 1)

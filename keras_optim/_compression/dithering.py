@@ -73,15 +73,18 @@ def to_sfp(
     axes = tuple(range(by_row, len(x.shape)))
     scale = scale_for(ops.max(x if root else ops.abs(x), axis=axes))
     bits = view(x * per_row(1 / scale, x), "int32")
-    position = codes.position(bits & codes.MAGNITUDE_MASK) + noise.values()
+    magnitude = bits & codes.MAGNITUDE_MASK
+    position = codes.position(magnitude) + noise.values()
     index = ops.right_shift(position, codes.FRACTION_BITS)
+    if not root:
+        return codes.pack(ops.maximum(index, 0), bits), scale
     # A denominator that was above zero must stay so.
-    index = ops.maximum(index, ops.clip(bits, 0, 1) if root else 0)
-    return codes.pack(index, bits), scale
+    return cast(ops.maximum(index, ops.minimum(magnitude, 1)), "uint8"), scale
 
 
 def from_sfp(stored: Tensor, scale: Tensor, root: bool) -> Tensor:
-    x = codes.unpack(stored) * per_row(scale, stored)
+    unpack = codes.magnitudes if root else codes.unpack
+    x = unpack(stored) * per_row(scale, stored)
     return x * x if root else x
 
 

@@ -143,7 +143,7 @@ def test_the_norm_of_gradients_of_any_size(size, gpu):
 def test_a_faulty_kernel_warns_once_and_is_dropped(
     kernel, fault, gpu, monkeypatch
 ):
-    from keras_optim._backends.torch.gpu import operations
+    from keras_optim._backends.torch import operations
     from keras_optim._backends.torch.gpu import symmetric
 
     def product(self, x, *_):

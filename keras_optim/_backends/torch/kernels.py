@@ -4,6 +4,7 @@ So the choice is the same after a resume, and so is every rounding.
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Hashable
 from collections.abc import Iterable
@@ -14,10 +15,13 @@ import torch
 from keras_optim._backends.torch import fused
 from keras_optim._backends.torch import in_place
 from keras_optim._backends.torch import inductor
+from keras_optim._backends.torch import loops
 from keras_optim._backends.torch import products
 from keras_optim._backends.torch.batches import Joined
 from keras_optim._backends.torch.batches import Single
 from keras_optim._backends.torch.batches import Stacked
+from keras_optim._backends.torch.compiled import Compiled
+from keras_optim._backends.torch.compiled import Program
 from keras_optim._backends.torch.replicas import Ranks
 from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.rule import OrthogonalRule
@@ -33,6 +37,9 @@ from keras_optim._step.average import Average
 from keras_optim._step.kernels import Kernels
 from keras_optim._step.kernels import OrthogonalKernel
 from keras_optim._step.kernels import PassKernel
+from keras_optim._step.kernels import Unsuited
+from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import Before
 from keras_optim._step.passes import Pass
 from keras_optim._step.update import Update
 from keras_optim._types import Coefficients
@@ -72,7 +79,7 @@ class TorchKernels(Kernels):
             if self._pays_to_compile(alike[0]) and (
                 program := self._program(own)
             ):
-                compiled.append(inductor.Compiled(pass_, alike, program))
+                compiled.append(Compiled(pass_, alike, program))
             else:
                 joins = self._is_small(alike[0]) and Joined.serves(own)
                 (joined if joins else others).extend(alike)
@@ -101,7 +108,7 @@ class TorchKernels(Kernels):
             return Stacked(pass_, part)
         if self._pays_to_compile(part[0]):
             if program := self._program(pass_.of(part[0])):
-                return inductor.Compiled(pass_, part, program)
+                return Compiled(pass_, part, program)
         return Single(pass_, part)
 
     def parts(self, parameters: Iterable[Parameter]) -> list[list[Parameter]]:
@@ -200,21 +207,25 @@ class TorchKernels(Kernels):
             and parameter.constraint is None
         )
 
-    def _program(self, pass_: Pass) -> inductor.Program | None:
-        parameter = pass_.parameter
-        key = (pass_.kind, parameter.view, Rates.of(parameter))
+    def _program(self, pass_: Pass) -> Program | None:
+        key = (pass_.kind, pass_.parameter.view, Rates.of(pass_.parameter))
         if key not in self._programs:
-            blocks = parameter.working
-            if isinstance(parameter.rule, OrthogonalRule):
-                blocks = self.dtype_for(parameter.rule, parameter.working)
             self._programs[key] = self.attempt(
-                "torch's compiler",
-                lambda: inductor.Program(pass_, getattr(torch, blocks)),
+                "torch's compiler", lambda: self._compile(pass_)
             )
         return self._programs[key]
 
+    def _compile(self, pass_: Pass) -> Program:
+        rule, dtype = pass_.parameter.rule, pass_.parameter.working
+        if isinstance(rule, OrthogonalRule):
+            dtype = self.dtype_for(rule, dtype)
+        if not isinstance(pass_, Before | After):
+            with contextlib.suppress(Unsuited):
+                return loops.Program(pass_)
+        return inductor.Program(pass_, getattr(torch, dtype))
+
     @functools.cached_property
-    def _programs(self) -> dict[Hashable, inductor.Program | None]:
+    def _programs(self) -> dict[Hashable, Program | None]:
         return {}
 
     @functools.cached_property

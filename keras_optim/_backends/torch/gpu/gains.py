@@ -9,7 +9,7 @@ import torch
 
 from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch.batches import Stacked
-from keras_optim._backends.torch.gpu.operations import name_of
+from keras_optim._backends.torch.operations import name_of
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store

@@ -1,6 +1,5 @@
 """Each kernel proves itself on data of its own before it touches a weight."""
 
-import math
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -8,47 +7,27 @@ from typing import Any
 import torch
 
 from keras_optim._backends.torch import tracing
+from keras_optim._backends.torch import trials
 from keras_optim._backends.torch.gpu import source
 from keras_optim._backends.torch.gpu.programs import Program
 from keras_optim._backends.torch.products import TorchProducts
-from keras_optim._contracts.kernel import Gradient
 from keras_optim._linalg.newton_schulz import WrongResult
-from keras_optim._state import keys
-from keras_optim._step import scalars as step_scalars
-from keras_optim._types import Shape
 from keras_optim._types import Tensor
 
-# Of a larger weight, the first rows stand for all.
 _LARGEST = 2**22
-# A fused multiply-add may tip a value over the edge between two codes.
-_STRAY_SHARE = 2e-3
 
 
 def prove(program: Program) -> Program:
     """Returns `program`, if it agrees with its function run eagerly."""
     parameter, device = program.pass_.parameter, program.device
-    rows, columns = parameter.shape[0], math.prod(parameter.shape[1:])
-    is_cut = not (program.operands or parameter.view.input_axes)
-    if is_cut and program.pass_.scope in ("entry", "row"):
-        rows = min(rows, max(_LARGEST // columns, 2))
     random = torch.Generator(device).manual_seed(0)
-    stored = {
-        key: _draw(
-            key, (rows, *spec.shape[1:])[: len(spec.shape)], spec, random
-        )
-        for key, spec in program.specs.items()
-    }
+    largest = parameter.size if program.operands else _LARGEST
+    stored, size = trials.stored(program.pass_, largest, random)
     operands = {
         name: [_strided_like(x, random) for x in pieces]
         for name, pieces in program.operands.items()
     }
-    scalars = step_scalars.example(parameter, program.pass_.config)
-    if not program.pass_.clips:
-        scalars = scalars._replace(clip_factor=None)
-    gradient = Gradient(
-        stored.get(tracing.GRADIENT),
-        clip_factor=stored.get(tracing.CLIP_FACTOR),
-    )
+    gradient, scalars = trials.arguments(program.pass_, stored)
     given = {name: _joined(x).float() for name, x in operands.items()}
     expected = program.function(stored | given, gradient, scalars)
     expected = {key: x.clone() for key, x in expected.items()}
@@ -61,16 +40,18 @@ def prove(program: Program) -> Program:
         tensors[tracing.CLIP_FACTOR] = gradient.clip_factor[None]
     tensors[source.INDICES] = torch.ones(1, dtype=torch.int32, device=device)
     tensors[source.GATE] = torch.ones((), dtype=torch.bool, device=device)
-    measures = program(tensors, scalars, operands, rows * columns)
+    measures = program(tensors, scalars, operands, size)
     if view := program.measured:
         for key, x in expected.items():
             blocks = view.split(x) if view.input_axes else [x.reshape(1, 1, -1)]
             for sums, block in zip(measures, blocks, strict=True):
-                _compare(key, sums[key][0], block.double().square().sum((1, 2)))
+                trials.compare(
+                    key, sums[key][0], block.double().square().sum((1, 2))
+                )
     else:
         actual = stored | {name: _joined(x) for name, x in operands.items()}
         for key, x in expected.items():
-            _compare(key, actual[key], x)
+            trials.compare(key, actual[key], x)
     return program
 
 
@@ -99,21 +80,6 @@ def prove_symmetric(
     return kernel
 
 
-def _draw(
-    key: str, shape: Shape, spec: tracing.Spec, random: torch.Generator
-) -> Tensor:
-    uniform = torch.rand(shape, generator=random, device=random.device)
-    if key in (keys.WEIGHT, tracing.GRADIENT):
-        return (2 * uniform - 1).to(spec.dtype)
-    if key == keys.REMAINDER:
-        return (uniform * 2**-14).to(spec.dtype)
-    if spec.dtype is torch.uint8:
-        return (64 + 64 * uniform).to(spec.dtype)
-    if not spec.dtype.is_floating_point:
-        return torch.ones_like(uniform, dtype=spec.dtype)
-    return (0.25 + uniform / 2).to(spec.dtype)
-
-
 def _strided_like(pieces: Tensor, random: torch.Generator) -> Tensor:
     """Values for one weight, laid out as in `pieces`."""
     shape, strides = (1, *pieces.shape[1:]), pieces.stride()
@@ -124,16 +90,3 @@ def _strided_like(pieces: Tensor, random: torch.Generator) -> Tensor:
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
     return torch.cat([piece[0] for piece in pieces], -1)
-
-
-def _compare(key: str, actual: Tensor, expected: Tensor) -> None:
-    is_coarse = actual.is_floating_point() and actual.dtype.itemsize == 2
-    tolerance = torch.finfo(actual.dtype).eps if is_coarse else 1e-4
-    is_close = torch.isclose(
-        actual.double(), expected.double(), tolerance, 1e-5, equal_nan=True
-    )
-    strays = int((~is_close).sum())
-    if strays > _STRAY_SHARE * is_close.numel():
-        raise WrongResult(
-            f"{strays} of {is_close.numel()} values of `{key}` are off"
-        )

@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
+from keras_optim._backends.torch import extents
+from keras_optim._backends.torch import operations
 from keras_optim._backends.torch import tracing
-from keras_optim._backends.torch.gpu import extents
-from keras_optim._backends.torch.gpu import operations
+from keras_optim._backends.torch.extents import Extent
 from keras_optim._backends.torch.gpu import tiles
-from keras_optim._backends.torch.gpu.extents import Extent
+from keras_optim._backends.torch.gpu.language import TRITON
 from keras_optim._contracts.view import MatrixView
 from keras_optim._linalg import norms
 from keras_optim._step.kernels import Unsuited
@@ -83,7 +84,7 @@ class Source:
                 node
                 for node in pending
                 if not set(pending)
-                & set(self.needs(node.all_input_nodes, known))
+                & set(self.extents.needs(node.all_input_nodes, known))
             ]
             stages.append(_Writer(self, known, now, {}).reducing(now))
             known |= set(now)
@@ -105,17 +106,6 @@ class Source:
             _Writer(self, set(), targets, {}).measuring(tiles.Matrices(view, i))
             for i in range(len(view.splits) or 1)
         ]
-
-    def needs(self, targets: Iterable[Any], known: set[Any]) -> list[Any]:
-        """The nodes to work out for `targets`, in order. `known` are loaded."""
-        needed, pending = set(), list(targets)
-        while pending:
-            if (node := pending.pop()) not in needed:
-                needed.add(node)
-                is_leaf = operations.fill_value(node) is not None
-                if not (is_leaf or node in known or extents.is_place(node)):
-                    pending += node.all_input_nodes
-        return [node for node in self.nodes if node in needed]
 
     def reduces(self, node: Any, extent: Extent) -> bool:
         return extents.is_reduction(node) and self.extents.of[node] is extent
@@ -145,7 +135,7 @@ class _Writer:
         self.names: dict[Any, str] = {}
         self.done: set[Any] = set()
         self.depth = 1
-        needed = source.needs(targets, self.known)
+        needed = source.extents.needs(targets, self.known)
         self.row_sums = [n for n in needed if source.reduces(n, Extent.ROW)]
         written = set(map(source.extent_of, stored))
         self.tiling = tiles.choose(
@@ -256,12 +246,12 @@ class _Writer:
             if operations.name_of(node) == "mean":
                 shape = self.source.view.shape
                 value += f" / {math.prod(shape[1:])}" if by_row else " / size"
-            dtype = operations.type_name(node.meta["val"].dtype)
+            dtype = TRITON.type_name(node.meta["val"].dtype)
             self._say(f"{operations.variable(node)} = ({value}).to({dtype})")
         self.done |= set(nodes)
 
     def _needs(self, targets: Iterable[Any]) -> list[Any]:
-        needed = self.source.needs(targets, self.known | self.done)
+        needed = self.source.extents.needs(targets, self.known | self.done)
         return [node for node in needed if node not in self.done]
 
     def _work_out(self, targets: Iterable[Any]) -> None:
@@ -277,9 +267,9 @@ class _Writer:
             return f"tl.load({self._argument(node.name)} + slot)"
         if name is None and extents.is_place(node):
             place = "row" if self.of[node] is Extent.ROW else "column"
-            return f"{place}.to({operations.type_name(node.meta['val'].dtype)})"
+            return f"{place}.to({TRITON.type_name(node.meta['val'].dtype)})"
         if name is None:
-            return operations.expression(node)
+            return TRITON.expression(node)
         if name == tracing.CLIP_FACTOR:
             return f"tl.load({self._argument(name)} + slot)"
         if name not in self.source.specs and name not in self.source.operands:
@@ -292,7 +282,7 @@ class _Writer:
         value = loads[-1]
         for load, (_, _, is_own) in zip(loads[:-1], places):
             value = f"tl.where({is_own}, {load}, {value})"
-        return f"{value}.to({operations.type_name(node.meta['val'].dtype)})"
+        return f"{value}.to({TRITON.type_name(node.meta['val'].dtype)})"
 
     def _store(self, results: Mapping[str, Any]) -> None:
         for name, node in results.items():
@@ -312,7 +302,7 @@ class _Writer:
                 )
                 for i, x in enumerate(source.operands[name])
             ]
-        dtype = operations.type_name(source.specs[name].dtype)
+        dtype = TRITON.type_name(source.specs[name].dtype)
         address = f"tl.load({self._argument(name)} + index)"
         start = f"tl.multiple_of({address}.to(tl.pointer_type({dtype})), 16)"
         offset, mask = {

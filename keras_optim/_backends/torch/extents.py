@@ -6,9 +6,10 @@ all that a kernel needs to know of shapes.
 
 import enum
 import math
+from collections.abc import Iterable
 from typing import Any
 
-from keras_optim._backends.torch.gpu import operations
+from keras_optim._backends.torch import operations
 from keras_optim._step.kernels import Unsuited
 from keras_optim._types import Shape
 
@@ -30,10 +31,22 @@ class Extents:
 
     def __init__(self, graph: Any, shape: Shape) -> None:
         self.shape, self.size = shape, math.prod(shape)
+        self.nodes = list(graph.nodes)
         self.of: dict[Any, Extent] = {}
         for node in graph.nodes:
             if node.op != "output" and operations.name_of(node) != "arange":
                 self.of[node] = self._checked(node)
+
+    def needs(self, targets: Iterable[Any], known: set[Any]) -> list[Any]:
+        """The nodes to work out for `targets`, in order. `known` are loaded."""
+        needed, pending = set(), list(targets)
+        while pending:
+            if (node := pending.pop()) not in needed:
+                needed.add(node)
+                is_leaf = operations.fill_value(node) is not None
+                if not (is_leaf or node in known or is_place(node)):
+                    pending += node.all_input_nodes
+        return [node for node in self.nodes if node in needed]
 
     def _checked(self, node: Any) -> Extent:
         name, inputs = operations.name_of(node), node.all_input_nodes
