@@ -40,6 +40,15 @@ def float64_enabled():
     return contextlib.nullcontext()
 
 
+def python_branches():
+    """Or JAX compiles the `cond` of Keras's eager step anew at every call."""
+    if BACKEND == "jax":
+        import jax
+
+        return jax.disable_jit()
+    return contextlib.nullcontext()
+
+
 class Run:
     """An optimizer on bare variables. Rank 2 counts as a hidden matrix."""
 

@@ -14,6 +14,7 @@ from tests.helpers import Run
 from tests.helpers import assert_close
 from tests.helpers import gradient_series
 from tests.helpers import normal
+from tests.helpers import python_branches
 from tests.helpers import saved_state
 
 SHAPES = [(12, 5), (4, 9)]
@@ -95,7 +96,7 @@ def test_signature_starts_with_keras_s(name):
     ],
     ids=["defaults", "base_arguments"],
 )
-def test_equals_keras(name, options, fast_path):
+def test_equals_keras(name, options):
     if name == "ScheduleFreeAdamW":
         # Keras's ignores the rate in its average, and decays the model alone.
         options = {
@@ -104,8 +105,13 @@ def test_equals_keras(name, options, fast_path):
             if k not in ("learning_rate", "weight_decay")
         }
     series = gradient_series(SHAPES, 20)
-    ours, theirs = pair(name, fast_path, **options)
-    assert_close(ours.steps(series).updates, theirs.steps(series).updates)
+    (fast, theirs), (plain, _) = (
+        pair(name, x, **options) for x in (True, False)
+    )
+    with python_branches():
+        theirs.steps(series)
+    for ours in (fast, plain):
+        assert_close(ours.steps(series).updates, theirs.updates)
 
 
 @pytest.mark.parametrize("name", [x for x in DROP_INS if x != "Muon"])
