@@ -23,6 +23,9 @@ class JaxKernels(XlaKernels):
         return jax.jit(function)
 
     def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        # One kernel would first give all its operands the same sharding.
+        if jax.device_count() > 1:
+            return [jnp.sum(x) for x in tensors]
         return lax.reduce(
             list(tensors),
             [jnp.zeros((), x.dtype) for x in tensors],
