@@ -23,6 +23,7 @@ from tests.helpers import saved_state
 RESUME = """
 import sys, keras, numpy as np, keras_optim
 model = keras.saving.load_model(sys.argv[1] + "/model.keras")
+model.jit_compile &= keras.backend.backend() != "torch"  # It takes a minute.
 data = np.load(sys.argv[1] + "/data.npz")
 model.fit(data["x"], data["y"], 8, shuffle=False, verbose=0)
 np.savez(sys.argv[2], *model.get_weights())
