@@ -12,9 +12,13 @@ demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
 # Tests spend most of their time compiling, and this makes that three times as
-# fast. XLA's graph passes stay on. `default-flags` and `package` do without.
+# fast. XLA's graph passes stay on. `default-flags`, `package`, `hub` and `oldest`
+# do without.
 FLAGS_jax := --xla_backend_optimization_level=0 \
 	--xla_cpu_use_fusion_emitters=false
+FLAGS_tensorflow := --xla_backend_optimization_level=0 \
+	--xla_cpu_parallel_codegen_split_count=1 \
+	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
@@ -49,8 +53,11 @@ format: .venv/ready
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# In two halves: TensorFlow crashes once a process has compiled too much.
 $(UNIT): unit-%: .venv/ready
-	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) tests
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
+		$(PYTEST) tests --ignore-glob 'tests/test_[l-z]*.py'
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) tests/test_[l-z]*.py
 
 $(INTEGRATION): integration-%: .venv/ready
 	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
