@@ -31,6 +31,7 @@ def chunks_of(monkeypatch):
         ("RMSprop", "float32", {"weight_decay_mode": "cautious"}),
         ("RowwiseAdagrad", "float32", {}),
         ("SOAP", "float32", {}),
+        ("SOAPMuon", "float32", {}),
         ("Muon", "bfloat16", {"gradient_accumulation_steps": 2}),
         ("AdamW", "float16", {"state_dtype": "bfloat16", "lazy": True}),
     ],
@@ -47,6 +48,19 @@ def test_small_chunks_give_the_result_of_large_ones(
         updates.append(run.updates)
     assert all(update.any() for update in updates[0])
     assert_close(*updates, CASES[name].tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Lion", {}), ("RMSprop", {"momentum": 0}), ("ScheduleFreeAdamW", {})],
+)
+def test_state_that_is_written_last_in_a_large_weight(name, options, chunks_of):
+    shapes = [(300, 300)] * 2
+    weights, series = normal(shapes, 0), gradient_series(shapes, 3)
+    plain = Run(make(name, fast_path=False, **options), weights).steps(series)
+    chunks_of(8)
+    run = Run(make(name, **options), weights).steps(series)
+    assert_close(run.updates, plain.updates)
 
 
 @pytest.mark.parametrize("size", [1.0, 1e30])

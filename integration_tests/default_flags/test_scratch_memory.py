@@ -7,10 +7,30 @@ import numpy as np
 import pytest
 
 import keras_optim
+from keras_optim import rules
 from keras_optim._backends import BACKEND
+from tests.cases import EXPORTED
 
 pytestmark = pytest.mark.backend("jax")
 SHAPE = (256, 512)
+
+
+class CappedRule(rules.Rule):
+    """XLA would work out the cap again for the step, from the old total."""
+
+    scope = "entry"
+
+    def slots(self, view):
+        return {"total": rules.Slot("signed")}
+
+    def update(self, weight, gradient, state, hyper, view):
+        total = rules.saturate(state["total"] + gradient)
+        return hyper.learning_rate * total, {"total": total}
+
+
+@rules.register("capped", CappedRule)
+class Capped(rules.Optimizer):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -20,12 +40,12 @@ SHAPE = (256, 512)
         ("AdamW", "float32", {"gradient_accumulation_steps": 2}),
         ("AdamW", "float32", {"state_dtype": "bfloat16"}),
         ("AdamW", "float32", {"weight_decay_mode": "cautious"}),
-        ("Adadelta", "float32", {}),
         ("RMSprop", "float32", {"centered": True}),
-        ("RowwiseAdagrad", "float32", {}),
         ("Muon", "float32", {"gradient_accumulation_steps": 2}),
         ("Muon", "float32", {"state_dtype": "sfp8"}),
         ("Muon", "bfloat16", {}),
+        ("SGD", "float32", {"groups": [keras_optim.Group("*", rule="capped")]}),
+        *((name, "float32", {}) for name in EXPORTED),
     ],
 )
 def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
@@ -47,4 +67,4 @@ def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
         compiled = step.lower(state, state[0]).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert scratch(10) - scratch(5) < 4 * size  # Not one weight.
+    assert scratch(12) - scratch(7) < 4 * size  # Not one weight.

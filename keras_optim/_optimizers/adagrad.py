@@ -33,7 +33,7 @@ class AdagradRule(rules.Rule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[Tensor, State]:
-        h = rules.saturate(state["accumulator"] + gradient * gradient)
+        h = rules.saturate(state["accumulator"]) + gradient * gradient
         step = hyper.learning_rate * gradient / ops.sqrt(h + hyper.epsilon)
         return step, {"accumulator": h}
 

@@ -40,10 +40,16 @@ def find(parameter: Parameter) -> Entanglement | None:
     except Exception:  # A user's rule may reject symbolic tensors in any way.
         return None
     results = [step, *new.values()]
-    late = frozenset(k for k in old if _reaches(results, old[k], new[k]))
-    if (
-        any(_reaches([new[k]], weight, None) for k in old if k not in late)
-        and late
+    late = frozenset(
+        k
+        for k in old
+        if _reaches(results, old[k], new[k])
+        or (_is_recomputed(new[k]) and _reaches([step], new[k], avoiding=None))
+    )
+    early = [new[k] for k in old if k not in late]
+    if late and any(
+        _reaches(early, source, avoiding=None)
+        for source in (weight, *(old[k] for k in late))
     ):
         return None
     circular = frozenset(
@@ -58,6 +64,13 @@ def find(parameter: Parameter) -> Entanglement | None:
 class _AnyHypers(Hypers):
     def __getattr__(self, name: str) -> Scalar:
         return keras.KerasTensor(())
+
+
+def _is_recomputed(tensor: Tensor) -> bool:
+    """XLA does not read back the result of an operation on a single tensor."""
+    call = internals.producer_of(tensor)
+    inputs = call.input_tensors if call else []
+    return len({id(x) for x in inputs if x.shape == tensor.shape}) == 1
 
 
 def _reaches(results: list[Tensor], source: Tensor, avoiding: Tensor) -> bool:

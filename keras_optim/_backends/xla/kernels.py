@@ -47,6 +47,7 @@ class XlaKernels(Kernels):
         if not (isinstance(pass_, Update) and self._needs_pacing(pass_)):
             return kernels
         paced: list[Kernel] = []
+        late = self._order(pass_).late
         for kernel in kernels:
             assert isinstance(kernel, PassKernel | OrthogonalKernel)
             parameter = kernel.parameters[0]
@@ -57,9 +58,10 @@ class XlaKernels(Kernels):
                 and parameter.size > _SMALL
             )
             in_flight = 1 if is_alone else pacing.KERNELS_IN_FLIGHT
-            paced.append(
-                pacing.Paced(kernel, pass_.of(parameter), in_flight, is_alone)
-            )
+            # To wait for a late write, XLA would read the old value once more.
+            own = pass_.of(parameter)
+            written = [parameter.variable(k) for k in own.keys if k not in late]
+            paced.append(pacing.Paced(kernel, written, in_flight, is_alone))
         return paced
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
@@ -151,8 +153,11 @@ class XlaKernels(Kernels):
         parameter = update.parameter
         if parameter.rule.lazy or parameter.dtype != parameter.working:
             return None
-        if parameter.is_overwritten or isinstance(
-            parameter.rule, OrthogonalRule
-        ):
-            return Entanglement(frozenset(), frozenset())
+        rule, free = parameter.rule, Entanglement(frozenset(), frozenset())
+        if parameter.is_overwritten:
+            return free
+        if isinstance(rule, OrthogonalRule):
+            # A lone momentum is read only through its next value.
+            early = parameter.formats.keys() - set(rule.after_slots)
+            return free if len(early) <= 1 else None
         return entanglement.find(parameter)

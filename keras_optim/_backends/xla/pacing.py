@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Iterator
+from collections.abc import Sequence
 
 from keras import ops
 
@@ -26,6 +27,7 @@ from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import State
 from keras_optim._types import Tensor
+from keras_optim._types import Variable
 
 KERNELS_IN_FLIGHT = 2
 
@@ -49,11 +51,15 @@ class Paced:
     """A kernel that starts only once an earlier one has moved its weights."""
 
     def __init__(
-        self, kernel: Kernel, update: Update, in_flight: int, is_large: bool
+        self,
+        kernel: Kernel,
+        written: Sequence[Variable],
+        in_flight: int,
+        is_large: bool,
     ) -> None:
         self.kernel, self.label = kernel, kernel.label
         self.in_flight, self.is_large = in_flight, is_large
-        self.written = list(map(update.parameter.variable, update.keys))
+        self.written = written
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
@@ -98,6 +104,10 @@ class Order:
         turn = zero_after([scalars.scale], False)
         if self.is_staged:
             stored = _on_floats(lambda x: after(x, turn), stored)
+        elif self.late:
+            # Or work on their old values alone would not wait its turn.
+            old = {key: stored[key] for key in sorted(self.late)}
+            stored = stored | self._behind(old, {"scale": scalars.scale})
         new = update(stored, gradient, scalars)
         coded = {
             k for f in update.slots.values() if f.is_dithered for k in f.keys
@@ -121,6 +131,8 @@ class Order:
             last = {key: new[key] for key in sorted(self.late)} | apart
             new |= first | self._behind(last, first)
         if sums:
+            results = {k: x for k, x in new.items() if k not in stored}
+            new |= _kept(results, turn)
             done = self._zero([scalars.norm, *new.values()])
             new |= {key: after(zeros, done) for key, zeros in sums.items()}
         return new
