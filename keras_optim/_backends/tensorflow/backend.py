@@ -174,9 +174,9 @@ class TensorFlowBackend(base.Framework):
     def scalar(self, value: Any, dtype: str) -> Scalar:
         if isinstance(value, int):
             value = float(value)
-        return tf.reshape(
-            tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype), ()
-        )
+        x = tf.convert_to_tensor(value, dtype_hint=dtype)
+        x = x if x.dtype == dtype else tf.cast(x, dtype)
+        return x if x.shape.rank == 0 else tf.reshape(x, ())
 
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, tf.Tensor)
