@@ -100,7 +100,9 @@ def test_the_demo(python):
 
 
 def test_the_two_tower_example(python):
-    assert "Error 0." in python("-m", "examples.two_tower", "--steps", 3)
+    output = python("-m", "examples.two_tower", "--steps", 500)
+    found = re.search(r"Error (\S+) \(variance (\S+)\)", output)
+    assert float(found[1]) < 0.7 * float(found[2])
 
 
 def test_an_install_from_git_trains(python, source):
