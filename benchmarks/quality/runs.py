@@ -78,4 +78,5 @@ class Runs:
 @functools.cache
 def _shape_of_schedule(steps: int) -> np.ndarray:
     schedule = byte_model.schedule(1.0, steps)
-    return np.array([float(schedule(step)) for step in range(steps)])
+    rates = keras.ops.vectorized_map(schedule, keras.ops.arange(steps))
+    return keras.ops.convert_to_numpy(rates).astype("float64")
