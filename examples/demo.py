@@ -11,7 +11,7 @@ from keras_optim import AdamW
 from keras_optim import Muon
 from keras_optim import callbacks
 
-EPOCHS, MUON_SHARE = 8, 0.55
+EPOCHS, MUON_SHARE = 8, 0.5
 
 
 # Both settings are the best that `benchmarks.quality` found.
