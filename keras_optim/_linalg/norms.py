@@ -77,5 +77,13 @@ def normalize(stack: Tensor) -> Tensor:
     return stack * normalizer(*sums)
 
 
+def normalize_by_peak(stack: Tensor) -> Tensor:
+    """The same in one more pass, with no constants inside a sum."""
+    peak = ops.max(ops.abs(stack), (1, 2), keepdims=True)
+    stack = stack * (1 / ops.clip(peak, NEGLIGIBLE, 1 / SHRINK))
+    norm = ops.sqrt(ops.sum(stack * stack, (1, 2), keepdims=True))
+    return stack * (1 / maximum(norm, 1.0))
+
+
 def _sum_squares(tensors: Sequence[Tensor], dtype: str, scale: float) -> Tensor:
     return ops.stack([ops.sum(squares(cast(x, dtype), scale)) for x in tensors])

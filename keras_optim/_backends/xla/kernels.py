@@ -85,6 +85,12 @@ class XlaKernels(Kernels):
             *(self._sum_squares(tensors, dtype, x) for x in scales)
         )
 
+    def normalize(self, stack: Tensor) -> Tensor:
+        # On a CPU, XLA stores each constant inside a sum at the stack's size.
+        if self.device == "cpu":
+            return norms.normalize_by_peak(stack)
+        return super().normalize(stack)
+
     def describe(self, labels: Sequence[str]) -> str:
         return f"XLA on {self.device}"
 
