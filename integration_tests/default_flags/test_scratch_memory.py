@@ -43,6 +43,7 @@ class Capped(rules.Optimizer):
         ("RMSprop", "float32", {"centered": True}),
         ("Muon", "float32", {"gradient_accumulation_steps": 2}),
         ("Muon", "float32", {"state_dtype": "sfp8"}),
+        ("Muon", "float32", {"state_dtype": "bfloat16"}),
         ("Muon", "bfloat16", {}),
         ("SGD", "float32", {"groups": [keras_optim.Group("*", rule="capped")]}),
         *((name, "float32", {}) for name in EXPORTED),

@@ -138,9 +138,8 @@ class XlaKernels(Kernels):
         )
 
     def _order(self, update: Update) -> pacing.Order:
-        # On a GPU, XLA can write several outputs in one kernel.
         if self.device != "cpu":
-            return pacing.Order()
+            return pacing.Order(is_on_cpu=False)
         is_large = update.parameter.size > _SMALL
         found = self._entanglement(update)
         if found is None or (

@@ -83,6 +83,7 @@ class Order:
 
     Attributes:
         is_large: Whether the passes are long ones on a CPU.
+        is_on_cpu: Elsewhere, one kernel can write several outputs.
         is_staged: Whether all results are stored apart first, at two passes
             each. That needs no knowledge of the rule.
         late: Else, the keys that are written last.
@@ -90,6 +91,7 @@ class Order:
     """
 
     is_large: bool = False
+    is_on_cpu: bool = True
     is_staged: bool = False
     late: frozenset[str] = frozenset()
     circular: frozenset[str] = frozenset()
@@ -113,6 +115,10 @@ class Order:
             k for f in update.slots.values() if f.is_dithered for k in f.keys
         }
         sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
+        if self.is_on_cpu and (coded or sums):
+            # Or Muon's direction would be worked out again from old values.
+            results = {k: x for k, x in new.items() if k not in stored}
+            new |= _kept(results, turn)
         if coded:
             # The other results come from the state before rounding.
             early = self._zero(x for key, x in new.items() if key not in coded)
@@ -131,8 +137,6 @@ class Order:
             last = {key: new[key] for key in sorted(self.late)} | apart
             new |= first | self._behind(last, first)
         if sums:
-            results = {k: x for k, x in new.items() if k not in stored}
-            new |= _kept(results, turn)
             done = self._zero([scalars.norm, *new.values()])
             new |= {key: after(zeros, done) for key, zeros in sums.items()}
         return new
