@@ -178,6 +178,29 @@ def test_multi_optimizer():
     )
 
 
+@pytest.mark.parametrize("dropped", [0, 2], ids=["whole", "format 1"])
+def test_multi_optimizer_takes_a_list_of_variables(dropped):
+    def kept(optimizer, dropped=2):
+        inner = [x.variables for x in optimizer.optimizers]
+        own = optimizer.variables[: -sum(map(len, inner))]
+        rest = [v for each in inner for v in each[: len(each) - dropped]]
+        return [v.numpy() for v in own + rest]
+
+    trained, fresh = (
+        keras.Sequential(
+            [keras.Input((4,)), layers.Dense(2), layers.Dense(1, name="head")]
+        )
+        for _ in range(2)
+    )
+    trained.compile(multi(), "mse")
+    trained.train_on_batch(np.ones((2, 4)), np.ones((2, 1)))
+    optimizer = multi()
+    optimizer.build(fresh.trainable_variables)
+    optimizer.set_weights(kept(trained.optimizer, dropped))
+    assert [int(x.iterations) for x in optimizer.optimizers] == [1, 1]
+    assert_same(kept(optimizer), kept(trained.optimizer))
+
+
 def test_multi_optimizer_loads_by_key(tmp_path):
     def built(rate):
         model = keras.Sequential(

@@ -190,14 +190,21 @@ def unwrapped(optimizer: Any) -> list[Any]:
 def route_wrapper_loading(function: Callable[..., None]) -> None:
     """Has Keras's wrappers load through `function(wrapper, store, load)`.
 
-    `compile` adds one by itself, and none tells the optimizer inside. So this
-    is the one method of Keras's that the package replaces.
+    `compile` adds one by itself, and none tells the optimizer inside.
     """
     for name in ("LossScaleOptimizer", "MultiOptimizer"):
         if wrapper := getattr(keras.optimizers, name, None):
             wrapper.load_own_variables = functools.partialmethod(
                 function, load=wrapper.load_own_variables
             )
+
+
+def route_multi_setting(function: Callable[..., None]) -> None:
+    """Makes `MultiOptimizer.set_weights` `function(multi, weights, assign)`."""
+    if multi := getattr(keras.optimizers, "MultiOptimizer", None):
+        multi.set_weights = functools.partialmethod(
+            function, assign=multi.set_weights
+        )
 
 
 @contextlib.contextmanager

@@ -287,4 +287,27 @@ def load_wrapper(wrapper: Any, store: Any, load: Callable[..., None]) -> None:
             wrapper.initial_scale = float(first[3])
 
 
+def set_multi_weights(
+    multi: Any, weights: Sequence[Any], assign: Callable[..., None]
+) -> None:
+    """Fills in the statistics that a list of format 1 lacks.
+
+    Keras's own `assign` cuts the list by the inner optimizers' present counts.
+    """
+    lacking = {
+        id(variable)
+        for x in internals.unwrapped(multi)
+        if isinstance(x, Saveable) and x._steps is not None
+        for variable in x._steps.plan.statistics
+    }
+    if lacking and len(weights) + len(lacking) == len(multi.variables):
+        given = iter(weights)
+        weights = [
+            to_numpy(v) if id(v) in lacking else next(given)
+            for v in multi.variables
+        ]
+    assign(multi, weights)
+
+
 internals.route_wrapper_loading(load_wrapper)
+internals.route_multi_setting(set_multi_weights)
