@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from keras_optim import AdamW
+from keras_optim import Group
 from keras_optim import Muon
 from tests.cases import CASES
 from tests.cases import make
@@ -243,3 +244,31 @@ def test_small_matrices_move_in_place(options):
     assert_close(
         run.updates, train(rules.muon, weights, series, 0.05, 0.1, **options)
     )
+
+
+@pytest.mark.parametrize("mix", ["unlike", "tall"])
+def test_any_layout_finds_its_place_in_a_padded_stack(mix, monkeypatch):
+    from keras_optim._backends.torch import kernels
+
+    monkeypatch.setattr(kernels, "_PADDED_STACK", 600)
+    layouts = [
+        ((3, 2, 5), {"input_axes": (0, 2)}),
+        ((9, 2, 4), {"input_axes": (0,), "batch_axes": (1,)}),
+        ((2, 3, 2, 4), {"input_axes": (1, 3), "batch_axes": (0,)}),
+        ((7, 3), {}),
+    ]
+    if mix == "unlike":
+        layouts += [((3, 7), {}), ((4, 2, 6), {"input_axes": (0,)})] * 3
+    groups = [
+        Group(f"w{i}", rule="muon", **axes)
+        for i, (_, axes) in enumerate(layouts)
+    ]
+    shapes = [shape for shape, _ in layouts]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 3)
+    fast, plain = (
+        Run(make("Muon", groups=groups, fast_path=x), weights).steps(series)
+        for x in (True, False)
+    )
+    assert_close(fast.updates, plain.updates)
+    counts = operations(fast, series[0])
+    assert counts["_foreach_mul_"] == (1 if mix == "tall" else 2)  # Stacks.

@@ -215,14 +215,17 @@ class Kernels:
         updates: Sequence[Kernel] = (),
     ) -> Meter:
         """`updates` run next on the same gradients, and may share the pass."""
-        config = self.plan.config
-        kernels = [PassKernel(measure(p, config), [p]) for p in parameters]
 
         def of_gradients(
             store: Store, gradients: Gradients, _: Callable[[Rates], Scalars]
         ) -> Tensor:
             values = [gradients[p.index].values for p in parameters]
             return self.norms(store, values)
+
+        if measure is Measure:
+            return of_gradients
+        config = self.plan.config
+        kernels = [PassKernel(measure(p, config), [p]) for p in parameters]
 
         def of_results(
             store: Store,
@@ -238,7 +241,7 @@ class Kernels:
             # These take memory, so there must be only one at a time.
             return ops.concatenate([self.norms(store, [x]) for x in tensors])
 
-        return of_gradients if measure is Measure else of_results
+        return of_results
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
         """The kernel for one of `parts`."""

@@ -1,12 +1,15 @@
-"""Muon's two passes on small weights on a CPU, without copies.
+"""Muon on small weights on a CPU, with no copy but the stack.
 
 Plain Muon is linear on both sides of the iteration. So the rule is asked for
 its coefficients, and its arithmetic still stands once.
 """
 
+import functools
+from collections.abc import Iterator
+from collections.abc import Sequence
+
 import torch
 
-from keras_optim._backends.torch.batches import Stacked
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
@@ -14,95 +17,135 @@ from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._contracts.store import Store
-from keras_optim._step.orthogonalize import After
-from keras_optim._step.orthogonalize import Before
-from keras_optim._step.orthogonalize import block_key
-from keras_optim._step.passes import Pass
+from keras_optim._contracts.view import MatrixView
+from keras_optim._state.parameter import Parameter
+from keras_optim._step.kernels import Kernels
+from keras_optim._step.kernels import OrthogonalKernel
+from keras_optim._step.stacks import Stack
+from keras_optim._step.update import Update
+from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
 
-def serves(pass_: Pass) -> bool:
-    parameter, config = pass_.parameter, pass_.config
-    view = parameter.view
+def serves(update: Update) -> bool:
+    parameter, config = update.parameter, update.config
     return (
         type(parameter.rule) is RULES.get("muon")
         and list(parameter.state) == ["momentum"]
         and parameter.dtype == parameter.working
-        and not (parameter.is_encoded or view.splits)
-        and view.order == tuple(range(len(view.shape)))
+        and parameter.constraint is None
+        and not (parameter.is_encoded or parameter.view.splits)
         and config.weight_decay_mode == "decoupled"
         and config.clip in (None, "global_clipnorm")
     )
 
 
-class InPlace(Stacked):
-    """`Before` or `After`. Tensors that it cannot reach get the pass itself."""
+def stack_shape(chunk: Sequence[Parameter]) -> Shape:
+    return Stack(blocks=[p.view.blocks[0] for p in chunk]).shape
+
+
+class InPlaceMuon:
+    """Writes each direction into its place in one stack, and steps from there.
+
+    Calls that it cannot serve go to an `OrthogonalKernel` of the same weights.
+    """
 
     label = "torch's foreach kernels"
 
+    def __init__(
+        self, kernels: Kernels, update: Update, chunk: Sequence[Parameter]
+    ) -> None:
+        self.kernels, self.update, self.parameters = kernels, update, chunk
+        assert isinstance(chunk[0].rule, OrthogonalRule)
+        self.rule = chunk[0].rule
+        self.dtype = kernels.dtype_for(self.rule, chunk[0].working)
+        self.shape = stack_shape(chunk)
+        self.is_tall = all(n > m for p in chunk for _, n, m in p.view.blocks)
+
     def __call__(
-        self,
-        store: Store,
-        gradients: Gradients,
-        scalars: Scalars,
-        given: State | None = None,
+        self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
-        assert isinstance(store, TorchStore) and isinstance(
-            self.pass_, Before | After
+        assert isinstance(store, TorchStore)
+        if store.is_sharded or store.gate is not None:
+            return self._general(store, gradients, scalars)
+        hyper = Hypers({k: float(x) for k, x in scalars.hyper.items()})
+        values = [gradients[p.index].values for p in self.parameters]
+        momenta = store.read_all([p.state["momentum"] for p in self.parameters])
+        dtype = momenta[0].dtype
+        if hyper.momentum < 1e-3 or any(x.dtype is not dtype for x in values):
+            return self._general(store, gradients, scalars)
+        clip = 1.0 if scalars.clip_factor is None else scalars.clip_factor
+        stack = self._before(momenta, values, scalars.scale * clip, hyper)
+        stack = self.kernels.orthogonalize(
+            stack, self.rule.coefficients, self.dtype
         )
-        if not store.is_sharded and store.gate is None:
-            (variables,) = self.variables.values()
-            tensors = store.read_all(variables)
-            hyper = Hypers({k: float(x) for k, x in scalars.hyper.items()})
-            if given:
-                return self._after(self.pass_.rule, tensors, given, hyper)
-            values = [gradients[p.index].values for p in self.parameters]
-            if hyper.momentum > 1e-3 and all(
-                x.dtype is tensors[0].dtype for x in values
-            ):
-                clip = (
-                    1.0 if scalars.clip_factor is None else scalars.clip_factor
-                )
-                return self._before(
-                    self.pass_.rule,
-                    tensors,
-                    values,
-                    scalars.scale * clip,
-                    hyper,
-                )
-        return super().__call__(store, gradients, scalars, given)
+        weights = store.read_all([p.weight for p in self.parameters])
+        self._after(weights, stack.to(dtype), hyper)
+        return {}
 
     def _before(
         self,
-        rule: OrthogonalRule,
         momenta: list[Tensor],
         gradients: list[Tensor],
         factor: float,
         hyper: Hypers,
-    ) -> State:
-        view = self.parameters[0].view
+    ) -> Tensor:
+        rule, view = self.rule, self.parameters[0].view
         of_gradient, new = rule.before(factor, {"momentum": 0.0}, hyper, view)
         of_momentum, kept = rule.before(0.0, {"momentum": 1.0}, hyper, view)
+        count, n, m = self.shape
+        stack = momenta[0].new_empty(
+            (count, m, n) if self.is_tall else self.shape
+        )
+        if stack.numel() > sum(p.size for p in self.parameters):
+            stack.zero_()
+        wide = stack.mT if self.is_tall else stack
         # The direction is normalised next, so only the ratio counts.
-        stack = momenta[0].new_empty((len(momenta), *view.shape))
-        for m, g, out in zip(momenta, gradients, stack.unbind()):
-            torch.add(m, g, alpha=of_gradient / of_momentum, out=out)
+        for x, gradient, place in zip(momenta, gradients, self._places(wide)):
+            torch.add(x, gradient, alpha=of_gradient / of_momentum, out=place)
         torch._foreach_mul_(momenta, kept["momentum"])
         torch._foreach_add_(momenta, gradients, alpha=new["momentum"])
-        return {block_key(0): stack.view(-1, *view.blocks[0][1:])}
+        stack = self.kernels.normalize(stack)
+        return stack.mT if self.is_tall else stack
 
     def _after(
-        self,
-        rule: OrthogonalRule,
-        weights: list[Tensor],
-        given: State,
-        hyper: Hypers,
-    ) -> State:
-        view, blocks = self.parameters[0].view, given[block_key(0)]
-        (gain,), _ = rule.after([blocks], {}, hyper, view)
-        steps = blocks.to(weights[0].dtype).reshape(-1, *view.shape).unbind()
+        self, weights: list[Tensor], stack: Tensor, hyper: Hypers
+    ) -> None:
         if hyper.decay:
             torch._foreach_add_(weights, weights, alpha=-hyper.decay)
-        torch._foreach_add_(weights, steps, alpha=-gain)
-        return {}
+        view = None
+        for p, weight, step in zip(
+            self.parameters, weights, self._places(stack)
+        ):
+            if p.view != view:
+                view = p.view
+                (gain,), _ = self.rule.after([stack], {}, hyper, view)
+            weight.add_(step, alpha=-gain)
+
+    def _places(self, stack: Tensor) -> Iterator[Tensor]:
+        """Each weight's entries of a wide stack, in the weight's shape."""
+        offset, outer, view = stack.storage_offset(), stack.stride(), None
+        for parameter in self.parameters:
+            if parameter.view != view:
+                view = parameter.view
+                strides = _strides(view, outer)
+            yield stack.as_strided(view.shape, strides, offset)
+            offset += view.blocks[0][0] * outer[0]
+
+    @functools.cached_property
+    def _general(self) -> OrthogonalKernel:
+        return OrthogonalKernel(self.kernels, self.update, self.parameters)
+
+
+def _strides(view: MatrixView, of_stack: Sequence[int]) -> list[int]:
+    """For each axis of a weight, whose block lies wide in that stack."""
+    _, fan_in, fan_out = view.blocks[0]
+    batch, row, column = of_stack
+    steps = [batch, column, row] if fan_in > fan_out else [batch, row, column]
+    strides = [0] * len(view.shape)
+    for axis in reversed(view.order):
+        group = 0 if axis in view.batch_axes else 2 - (axis in view.input_axes)
+        strides[axis] = steps[group]
+        steps[group] *= view.shape[axis]
+    return strides

@@ -6,6 +6,7 @@ So the choice is the same after a resume, and so is every rounding.
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Hashable
 from collections.abc import Iterable
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ LARGE_WEIGHT = 2**16
 LARGE_MODEL, LARGE_SHAPE = 2**21, 2**19
 """Compiling takes seconds. It pays from this many values, and of one shape."""
 
-_MIN_STACK = 3
+_MIN_STACK, _PADDED_STACK = 3, 2**15
 
 
 class TorchKernels(Kernels):
@@ -92,19 +93,22 @@ class TorchKernels(Kernels):
     def bind_orthogonal(
         self, update: Update, parameters: Sequence[Parameter]
     ) -> list[Kernel]:
-        kernels = [
-            OrthogonalKernel(self, update, chunk)
-            for chunk in self.orthogonal_chunks(parameters)
-        ]
-        if self.registered != type(self.registered)():
-            for kernel in kernels:
+        kernels: list[Kernel] = []
+        is_own = self.registered == type(self.registered)()
+        for chunk in self.orthogonal_chunks(parameters):
+            if is_own and self._moves_in_place(update, chunk):
+                kernels += [
+                    in_place.InPlaceMuon(self, update, part)
+                    for part in self._for_padding(chunk)
+                ]
+                continue
+            kernels.append(kernel := OrthogonalKernel(self, update, chunk))
+            if not is_own:
                 self._try_primitives(kernel)
-        return list(kernels)
+        return kernels
 
     def kernel(self, pass_: Pass, part: Sequence[Parameter]) -> PassKernel:
         if len(part) > 1:
-            if self.device == "cpu" and in_place.serves(pass_.of(part[0])):
-                return in_place.InPlace(pass_, part)
             return Stacked(pass_, part)
         if self._pays_to_compile(part[0]):
             if program := self._program(pass_.of(part[0])):
@@ -180,6 +184,24 @@ class TorchKernels(Kernels):
             average = Average(update.parameter, update.config)
             return [adam, *self.batched(average, parameters)]
         return [adam]
+
+    def _moves_in_place(
+        self, update: Update, chunk: Sequence[Parameter]
+    ) -> bool:
+        return self.device == "cpu" and all(
+            self._is_small(p) and in_place.serves(update.of(p)) for p in chunk
+        )
+
+    def _for_padding(
+        self, chunk: Sequence[Parameter]
+    ) -> list[Sequence[Parameter]]:
+        """Tiny matrices of unlike shapes go in stacks that fit the cache."""
+        blocks = {p.view.blocks[0] for p in chunk}
+        if self.replicas or len({block[1:] for block in blocks}) == 1:
+            return [chunk]
+        padded = math.prod(in_place.stack_shape(chunk))
+        length = -(-len(chunk) * _PADDED_STACK // padded)
+        return [chunk[i : i + length] for i in range(0, len(chunk), length)]
 
     def _try_primitives(self, kernel: OrthogonalKernel) -> None:
         """A user's function must fail now, before anything is written."""
