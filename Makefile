@@ -6,6 +6,9 @@ BACKENDS := tensorflow jax torch
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
+# pip would take minutes to compile every module. Python compiles those in use.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 DEMO := .venv-demo-$(KERAS_BACKEND)
 demo_jax := jax
 demo_tensorflow := tensorflow-cpu
@@ -15,6 +18,7 @@ demo_torch := torch==2.13.0
 # fast. XLA's graph passes stay on. `default-flags`, `package`, `hub` and `oldest`
 # do without.
 FLAGS_jax := --xla_backend_optimization_level=0 \
+	--xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 FLAGS_tensorflow := --xla_backend_optimization_level=0 \
 	--xla_cpu_parallel_codegen_split_count=1 \
@@ -38,9 +42,9 @@ gpu:
 		--ignore tests/test_imports.py || exit 1; \
 	done
 
-# The longest jobs come first.
-test: lint .venv-hub/ready .venv-oldest/ready
-	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync \
+# After lint, the longest jobs come first.
+test: .venv/ready
+	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync lint \
 		$(foreach b,$(BACKENDS),unit-$b integration-$b) default-flags \
 		package hub oldest docs
 
@@ -89,18 +93,18 @@ bench: .venv/ready
 	$(BIN)/python -m benchmarks.speed
 
 quality: .venv-hub/ready
-	$(BIN)/pip install --quiet huggingface_hub
+	$(INSTALL) huggingface_hub
 	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
 		$(BIN)/python -m benchmarks.quality
 
 finetune: .venv-hub/ready
-	$(BIN)/pip install --quiet huggingface_hub
+	$(INSTALL) huggingface_hub
 	KERAS_BACKEND=$(KERAS_BACKEND) PYTHONPATH=.venv-hub \
 		$(BIN)/python -m examples.finetune_gpt2
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
 $(DEMO)/ready:
@@ -111,11 +115,11 @@ $(DEMO)/ready:
 # These two hold only what differs from .venv, and go before it on the path.
 # KerasHub 0.32 does not import on Keras 3.16.
 .venv-hub/ready: .venv/ready
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-hub \
+	$(INSTALL) --upgrade --no-deps --target .venv-hub \
 		keras==3.15.1 keras-hub==0.32.0 keras-rs==0.4.0 regex "tokenizers<1" sentencepiece
 	touch $@
 
 .venv-oldest/ready: .venv/ready
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest \
+	$(INSTALL) --upgrade --no-deps --target .venv-oldest \
 		keras==3.12.0
 	touch $@

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -31,6 +32,15 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_sessionfinish():
     gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_mlir_context():
+    """JAX spends a fifth of the tests' time on a new one for each program."""
+    if keras.backend.backend() == "jax" and device_name() == "CPU":
+        from jax._src.interpreters import mlir
+
+        mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 
 
 @pytest.fixture(autouse=True)

@@ -132,7 +132,8 @@ class Backend:
 
     def scalar(self, value: Any, dtype: str) -> Scalar:
         """A hyperparameter's value, from a number, tensor or variable."""
-        return ops.reshape(ops.convert_to_tensor(value, dtype), ())
+        x = ops.convert_to_tensor(value, dtype)
+        return ops.reshape(x, ()) if len(x.shape) else x
 
     def scheduled(self, schedule: Any, step: Variable) -> Any:
         """The value of a `LearningRateSchedule`."""
