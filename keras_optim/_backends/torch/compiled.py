@@ -1,8 +1,7 @@
 """The default kernel of a large weight on a CPU: its pass, compiled."""
 
-from collections.abc import Callable
+import operator
 from collections.abc import Sequence
-from typing import Any
 from typing import Protocol
 
 import torch
@@ -16,18 +15,22 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._step.kernels import PassKernel
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
-from keras_optim._types import Variable
+from keras_optim._types import Tensor
+
+_FORM = operator.attrgetter("is_cpu", "shape", "dtype")
 
 
 class Program(Protocol):
-    """A pass for one shape. `function` takes the inputs of `traced`.
-
-    It writes the stored tensors in place, and returns the other outputs.
-    """
+    """A pass for one shape, which writes the stored tensors in place."""
 
     label: str
     traced: tracing.Traced
-    function: Callable[..., Any]
+
+    def run(self, inputs: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Takes each input of `traced` for each of some weights.
+
+        Returns the last weight's outputs that are not stored.
+        """
 
 
 class Compiled(PassKernel):
@@ -38,11 +41,11 @@ class Compiled(PassKernel):
     ) -> None:
         super().__init__(pass_, parameters)
         self.program, self.label = program, program.label
-        specs = tracing.specs_of(self.pass_)
-        self.specs = [specs[key] for key in self.pass_.keys]
-        self.variables = [
-            [p.variable(key) for key in self.pass_.keys] for p in parameters
-        ]
+        self.specs = tracing.specs_of(self.pass_)
+        self.variables = {
+            key: [p.variable(key) for p in parameters]
+            for key in self.pass_.keys
+        }
 
     def __call__(
         self,
@@ -53,7 +56,14 @@ class Compiled(PassKernel):
     ) -> State:
         """Only a kernel of one weight may be `given` tensors."""
         assert isinstance(store, TorchStore)
-        traced, results = self.program.traced, {}
+        traced, own = self.program.traced, self._tensors(store, gradients)
+        if own is None and len(self.parameters) > 1:
+            for parameter in self.parameters:
+                alone = Compiled(self.pass_, [parameter], self.program)
+                alone(store, gradients, scalars)
+            return {}
+        if own is None:
+            return super().__call__(store, gradients, scalars, given)
         named = tracing.named_scalars(scalars)
         shared = {
             name: tracing.as_tensor(
@@ -63,46 +73,38 @@ class Compiled(PassKernel):
             if name in named
         }
         shared |= {key: x.contiguous() for key, x in (given or {}).items()}
-        for parameter, variables in zip(self.parameters, self.variables):
-            own = self._tensors(store, gradients, parameter, variables)
-            if own is None:
-                plain = PassKernel(self.pass_, [parameter])
-                results = plain(store, gradients, scalars, given)
-            else:
-                arguments = map((shared | own).get, traced.inputs)
-                results = dict(
-                    zip(traced.outputs, self.program.function(*arguments))
-                )
-        return results
+        own |= {key: [x] * len(self.parameters) for key, x in shared.items()}
+        results = self.program.run([own[name] for name in traced.inputs])
+        return dict(zip(traced.outputs, results))
 
     def _tensors(
-        self,
-        store: TorchStore,
-        gradients: Gradients,
-        parameter: Parameter,
-        variables: Sequence[Variable],
-    ) -> State | None:
-        """A weight's own, if they are as the program was compiled for."""
+        self, store: TorchStore, gradients: Gradients
+    ) -> dict[str, list[Tensor]] | None:
+        """The weights' own, if all are as the program was compiled for."""
         if store.is_sharded or store.gate is not None:
             return None
-        stored = store.read_all(variables)
+        tensors = {k: store.read_all(v) for k, v in self.variables.items()}
         if not all(
-            x.is_cpu and x.is_contiguous() and (x.shape, x.dtype) == spec
-            for x, spec in zip(stored, self.specs)
+            _all_are(self.specs[key], stored)
+            and all(map(torch.Tensor.is_contiguous, stored))
+            for key, stored in tensors.items()
         ):
             return None
-        tensors = dict(zip(self.pass_.keys, map(torch.Tensor.detach, stored)))
-        if spec := self.program.traced.inputs.get(tracing.GRADIENT):
-            gradient = gradients[parameter.index]
-            if (
-                gradient.touched is not None
-                or not gradient.values.is_cpu
-                or (gradient.values.shape, gradient.values.dtype) != spec
-            ):
+        inputs = self.program.traced.inputs
+        if spec := inputs.get(tracing.GRADIENT):
+            own = [gradients[p.index] for p in self.parameters]
+            values = [gradient.values for gradient in own]
+            is_dense = all(gradient.touched is None for gradient in own)
+            if not (is_dense and _all_are(spec, values)):
                 return None
-            tensors[tracing.GRADIENT] = gradient.values.contiguous()
-        if spec := self.program.traced.inputs.get(tracing.CLIP_FACTOR):
-            tensors[tracing.CLIP_FACTOR] = gradients[
-                parameter.index
-            ].clip_factor.to(spec.dtype)
+            tensors[tracing.GRADIENT] = [x.contiguous() for x in values]
+        if spec := inputs.get(tracing.CLIP_FACTOR):
+            tensors[tracing.CLIP_FACTOR] = [
+                gradients[p.index].clip_factor.to(spec.dtype)
+                for p in self.parameters
+            ]
         return tensors
+
+
+def _all_are(spec: tracing.Spec, tensors: Sequence[Tensor]) -> bool:
+    return set(map(_FORM, tensors)) == {(True, *spec)}

@@ -1,6 +1,7 @@
 """Any pass of a large weight on a CPU, under Inductor."""
 
 from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from keras_optim._step.orthogonalize import After
 from keras_optim._step.orthogonalize import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
+from keras_optim._types import Tensor
 
 # Working a value out twice costs less than a temporary of the weight's size.
 _OPTIONS = {
@@ -47,6 +49,11 @@ class Program:
 
         self.traced = tracing.trace(in_place, pass_, specs, torch.device("cpu"))
         self.function = compiled(self.traced)
+
+    def run(self, inputs: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+        for own in zip(*inputs):
+            outputs = self.function(*map(torch.Tensor.detach, own))
+        return outputs
 
 
 def compiled(traced: tracing.Traced) -> Callable[..., Any]:

@@ -1,8 +1,7 @@
 """A pass that works by entry or by row, compiled as plain loops for a CPU."""
 
 import ctypes
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,17 +35,19 @@ class Program:
         self.kernel = compiled(source.text)
         pointers = [ctypes.c_void_p] * len(source.names)
         self.kernel.argtypes = [ctypes.c_int, ctypes.c_int64, *pointers]
+        self.size = pass_.parameter.size
         self._prove(pass_)
-        self.function: Callable[..., Any] = functools.partial(
-            self._run, pass_.parameter.size
-        )
 
-    def _run(self, size: int, *tensors: Tensor) -> list[Tensor]:
-        addresses = [x.data_ptr() for x in tensors]
-        self.kernel(torch.get_num_threads(), size, *addresses)
-        written = [tensors[i] for i in self.written]
-        torch.autograd.graph.increment_version(written)
+    def run(self, inputs: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+        self._run(self.size, inputs)
         return []
+
+    def _run(self, size: int, inputs: Sequence[Sequence[Tensor]]) -> None:
+        threads = torch.get_num_threads()
+        for addresses in zip(*(map(torch.Tensor.data_ptr, x) for x in inputs)):
+            self.kernel(threads, size, *addresses)
+        for i in self.written:
+            torch.autograd.graph.increment_version(inputs[i])
 
     def _prove(self, pass_: Pass) -> None:
         random = torch.Generator().manual_seed(0)
@@ -54,7 +55,7 @@ class Program:
         gradient, scalars = trials.arguments(pass_, stored)
         expected = pass_(stored, gradient, scalars)
         expected = {key: x.clone() for key, x in expected.items()}
-        self._run(size, *self.traced.arguments(stored, scalars))
+        self._run(size, [[x] for x in self.traced.arguments(stored, scalars)])
         for key, x in expected.items():
             trials.compare(key, stored[key], x)
 
