@@ -24,16 +24,21 @@ FLAGS_tensorflow := --xla_backend_optimization_level=0 \
 	--xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
+# In halves, by the first letter of the files.
+CHECK := check-a-k check-l-z
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	default-flags docs $(UNIT) $(INTEGRATION)
+	default-flags docs $(CHECK) $(UNIT) $(INTEGRATION)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
 
-check: lint
-	KERAS_BACKEND=torch $(PYTEST) tests --ignore tests/gpu -m "not slow"
+check: .venv/ready
+	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --output-sync lint $(CHECK)
+
+$(CHECK): check-%: .venv/ready
+	KERAS_BACKEND=torch $(PYTEST) tests/test_[$*]*.py -m "not slow"
 
 # In the environment that is active, which has the GPU's builds and pytest.
 gpu:
