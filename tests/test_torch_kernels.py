@@ -186,22 +186,40 @@ def test_loops_store_the_codes_of_the_plain_rule(name, options, compilations):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-6)
 
 
-def test_a_weight_that_the_loops_cannot_read_takes_the_plain_rule_alone(
-    compilations, monkeypatch
-):
+@pytest.fixture
+def counts(compilations, monkeypatch):
+    """How many weights each call of the compiled loops is given."""
     from keras_optim._backends.torch import loops
 
-    shapes = [(32, 48)] * 3
-    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
-    run = Run(make("Adagrad"), weights).step(series[0])
-    strided = run.variables[1].value
-    strided.data = strided.data.T.contiguous().T
     counts, original = [], loops.Program.run
     monkeypatch.setattr(
         loops.Program,
         "run",
         lambda self, x: counts.append(len(x[0])) or original(self, x),
     )
+    return counts
+
+
+def test_strided_gradients_are_copied_one_at_a_time(counts):
+    shapes = [(32, 48)] * 3
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    run = Run(make("Adagrad"), weights).step(series[0])
+    strided = [run.tensor(g).T.contiguous().T for g in series[1]]
+    run.optimizer.apply(strided, run.variables)
+    assert_close(
+        run.updates,
+        train(rules.adagrad, weights, series, CASES["Adagrad"].rate, 0.1),
+    )
+    assert counts == [3, 1, 1, 1]
+
+
+def test_a_weight_that_the_loops_cannot_read_takes_the_plain_rule_alone(counts):
+    shapes = [(32, 48)] * 3
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    run = Run(make("Adagrad"), weights).step(series[0])
+    strided = run.variables[1].value
+    strided.data = strided.data.T.contiguous().T
+    counts.clear()
     versions = [v.value._version for v in run.variables]
     assert_close(
         run.step(series[1]).updates,

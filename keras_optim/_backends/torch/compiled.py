@@ -1,5 +1,6 @@
 """The default kernel of a large weight on a CPU: its pass, compiled."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Protocol
@@ -58,9 +59,8 @@ class Compiled(PassKernel):
         assert isinstance(store, TorchStore)
         traced, own = self.program.traced, self._tensors(store, gradients)
         if own is None and len(self.parameters) > 1:
-            for parameter in self.parameters:
-                alone = Compiled(self.pass_, [parameter], self.program)
-                alone(store, gradients, scalars)
+            for kernel in self._one_by_one:
+                kernel(store, gradients, scalars)
             return {}
         if own is None:
             return super().__call__(store, gradients, scalars, given)
@@ -76,6 +76,12 @@ class Compiled(PassKernel):
         own |= {key: [x] * len(self.parameters) for key, x in shared.items()}
         results = self.program.run([own[name] for name in traced.inputs])
         return dict(zip(traced.outputs, results))
+
+    @functools.cached_property
+    def _one_by_one(self) -> list["Compiled"]:
+        return [
+            Compiled(self.pass_, [p], self.program) for p in self.parameters
+        ]
 
     def _tensors(
         self, store: TorchStore, gradients: Gradients
@@ -97,7 +103,11 @@ class Compiled(PassKernel):
             is_dense = all(gradient.touched is None for gradient in own)
             if not (is_dense and _all_are(spec, values)):
                 return None
-            tensors[tracing.GRADIENT] = [x.contiguous() for x in values]
+            if len(values) == 1:
+                values = [values[0].contiguous()]
+            elif not all(map(torch.Tensor.is_contiguous, values)):
+                return None  # Copies of all at once would grow with the model.
+            tensors[tracing.GRADIENT] = values
         if spec := inputs.get(tracing.CLIP_FACTOR):
             tensors[tracing.CLIP_FACTOR] = [
                 gradients[p.index].clip_factor.to(spec.dtype)
