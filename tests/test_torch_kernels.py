@@ -2,12 +2,15 @@
 
 import collections
 
+import keras
 import numpy as np
 import pytest
 
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
+from keras_optim import SparseRows
+from keras_optim import use_sparse_gradients
 from tests.cases import CASES
 from tests.cases import make
 from tests.helpers import Run
@@ -184,6 +187,59 @@ def test_loops_store_the_codes_of_the_plain_rule(name, options, compilations):
         fast.optimizer.variables, plain.optimizer.variables
     ):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RowwiseAdagrad", {"max_norm": 4.0, "clipnorm": 1.0}),
+        ("AdamW", {"lazy": True, "state_dtype": "sfp8", "use_ema": True}),
+    ],
+)
+def test_loops_update_the_listed_rows_in_place(name, options, compilations):
+    weights = normal([(50, 20)], 0)
+    fast, plain = (
+        Run(make(name, fast_path=x, **options), weights) for x in (True, False)
+    )
+    for t, rows in enumerate([[7, 49, 7, 0], [5, 7, 5, 5], [3, 0, 9, 49]]):
+        (values,) = normal([(4, 20)], t)
+        values[-1] = 0  # Its row still decays.
+        for run in (fast, plain):
+            run.step([SparseRows(rows, values)])
+    assert_close(fast.updates, plain.updates, 1e-5)
+    moved = np.flatnonzero(fast.updates[0].any(1))
+    assert moved.tolist() == [0, 3, 5, 7, 9, 49]
+    for ours, theirs in zip(
+        fast.optimizer.variables, plain.optimizer.variables
+    ):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-6)
+    gradient = [SparseRows(rows, values)]
+    assert not operations(fast, gradient)["index_copy_"]
+    assert operations(plain, gradient)["index_copy_"]
+
+
+@pytest.mark.slow
+def test_loops_leave_the_rows_that_fit_has_masked(compilations):
+    """A masked id has a gradient of zero, so its row must not decay."""
+    ids = np.array([[3, 0, 9], [9, 4, 0]] * 2)
+    updates = []
+    for is_sparse in (True, False):
+        keras.utils.set_random_seed(0)
+        table = keras.layers.Embedding(12, 16, mask_zero=True)
+        pooling = keras.layers.GlobalAveragePooling1D()
+        model = keras.Sequential(
+            [keras.Input((3,), dtype="int32"), table, pooling]
+        )
+        if is_sparse:
+            use_sparse_gradients(model)
+        model.compile(make("RowwiseAdagrad", fast_path=is_sparse), "mse")
+        start = table.embeddings.numpy().copy()
+        model.fit(ids, np.ones((4, 16)), 2, verbose=0, shuffle=False)
+        updates.append([table.embeddings.numpy() - start])
+        assert ("compiled loops" in path_of(model.optimizer)) == is_sparse
+    assert_close(*updates, 1e-5)
+    assert np.flatnonzero(updates[0][0].any(1)).tolist() == [3, 4, 9]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from keras_optim._backends.torch import loops
 from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._contracts.kernel import Gradients
@@ -77,6 +78,18 @@ class Compiled(PassKernel):
         results = self.program.run([own[name] for name in traced.inputs])
         return dict(zip(traced.outputs, results))
 
+    def stored(self, store: TorchStore) -> dict[str, list[Tensor]] | None:
+        """The weights' own, if all are as the program was compiled for."""
+        if store.is_sharded or store.gate is not None:
+            return None
+        tensors = {k: store.read_all(v) for k, v in self.variables.items()}
+        fit = all(
+            _all_are(self.specs[key], stored)
+            and all(map(torch.Tensor.is_contiguous, stored))
+            for key, stored in tensors.items()
+        )
+        return tensors if fit else None
+
     @functools.cached_property
     def _one_by_one(self) -> list["Compiled"]:
         return [
@@ -86,15 +99,8 @@ class Compiled(PassKernel):
     def _tensors(
         self, store: TorchStore, gradients: Gradients
     ) -> dict[str, list[Tensor]] | None:
-        """The weights' own, if all are as the program was compiled for."""
-        if store.is_sharded or store.gate is not None:
-            return None
-        tensors = {k: store.read_all(v) for k, v in self.variables.items()}
-        if not all(
-            _all_are(self.specs[key], stored)
-            and all(map(torch.Tensor.is_contiguous, stored))
-            for key, stored in tensors.items()
-        ):
+        """`stored` and the gradients, if those fit the program too."""
+        if (tensors := self.stored(store)) is None:
             return None
         inputs = self.program.traced.inputs
         if spec := inputs.get(tracing.GRADIENT):
@@ -114,6 +120,28 @@ class Compiled(PassKernel):
                 for p in self.parameters
             ]
         return tensors
+
+
+class CompiledRows(Compiled):
+    """Runs a `RowProgram` on one table, or else the pass itself."""
+
+    program: loops.RowProgram
+
+    def __call__(
+        self,
+        store: Store,
+        gradients: Gradients,
+        scalars: Scalars,
+        given: State | None = None,
+    ) -> State:
+        assert isinstance(store, TorchStore)
+        gradient, own = gradients[self.parameters[0].index], self.stored(store)
+        rows: Tensor = gradient.rows
+        if own is None or not (rows.is_cpu and gradient.values.is_cpu):
+            return PassKernel.__call__(self, store, gradients, scalars)
+        stored = {key: x for key, (x,) in own.items()}
+        self.program.run_rows(stored, gradient, scalars)
+        return {}
 
 
 def _all_are(spec: tracing.Spec, tensors: Sequence[Tensor]) -> bool:

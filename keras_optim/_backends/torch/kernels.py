@@ -22,6 +22,7 @@ from keras_optim._backends.torch.batches import Joined
 from keras_optim._backends.torch.batches import Single
 from keras_optim._backends.torch.batches import Stacked
 from keras_optim._backends.torch.compiled import Compiled
+from keras_optim._backends.torch.compiled import CompiledRows
 from keras_optim._backends.torch.compiled import Program
 from keras_optim._backends.torch.replicas import Ranks
 from keras_optim._contracts.kernel import Kernel
@@ -89,6 +90,13 @@ class TorchKernels(Kernels):
             *(Joined(pass_, x) for x in chunked(joined, self.chunk_size)),
             *(self.kernel(pass_, part) for part in self.parts(others)),
         ]
+
+    def bind_rows(self, pass_: Pass) -> Kernel:
+        table = pass_.parameter
+        if self._pays_to_compile(table):
+            if program := self._program(pass_, is_sparse=True):
+                return CompiledRows(pass_, [table], program)
+        return Single(pass_, [table])
 
     def bind_orthogonal(
         self, update: Update, parameters: Sequence[Parameter]
@@ -229,11 +237,13 @@ class TorchKernels(Kernels):
             and parameter.constraint is None
         )
 
-    def _program(self, pass_: Pass) -> Program | None:
-        key = (pass_.kind, pass_.parameter.view, Rates.of(pass_.parameter))
+    def _program(self, pass_: Pass, is_sparse: bool = False) -> Program | None:
+        parameter = pass_.parameter
+        key = (pass_.kind, parameter.view, Rates.of(parameter), is_sparse)
         if key not in self._programs:
+            make = loops.RowProgram if is_sparse else self._compile
             self._programs[key] = self.attempt(
-                "torch's compiler", lambda: self._compile(pass_)
+                "torch's compiler", functools.partial(make, pass_)
             )
         return self._programs[key]
 

@@ -84,6 +84,8 @@ class Source:
         traced: The pass.
         shape: That of the weight.
         specs: Of its stored tensors.
+        is_sparse: Whether the gradient has only some rows, of `size` values in
+            all. A last argument then has the table's row for each, or -1.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class Source:
         traced: tracing.Traced,
         shape: Shape,
         specs: Mapping[str, tracing.Spec],
+        is_sparse: bool = False,
     ) -> None:
         if not set(traced.outputs) <= specs.keys():
             raise Unsuited("A result is not stored.")
@@ -101,7 +104,7 @@ class Source:
         self.results = traced.results()
         self.specs = traced.inputs | {k: specs[k] for k in self.results}
         self.names = list(self.specs)
-        self.columns = math.prod(shape[1:])
+        self.columns, self.is_sparse = math.prod(shape[1:]), is_sparse
         self.lines: list[str] = []
         self.done: set[Any] = set()
         self.kept: set[Any] = set()
@@ -111,9 +114,10 @@ class Source:
             for name, spec in self.specs.items()
         )
         self._say('extern "C" void kernel(int threads, int64_t size,')
-        self._say(f"{parameters}) {{")
+        self._say(parameters, ", int64_t* rows) {" if is_sparse else ") {")
         self._work_out(self._nodes(Extent.WEIGHT))
-        if self._nodes(Extent.ROW, Extent.COLUMN) or self._stored(Extent.ROW):
+        has_rows = self._nodes(Extent.ROW, Extent.COLUMN)
+        if is_sparse or has_rows or self._stored(Extent.ROW):
             self._by_row()
         else:
             self._say("#pragma omp parallel for simd num_threads(threads)")
@@ -127,9 +131,11 @@ class Source:
         if self.columns not in _ROW_LENGTHS:
             raise Unsuited("The rows are too short or too long.")
         self._say("#pragma omp parallel for num_threads(threads)")
-        self._say(
-            f"for (int64_t row = 0; row < size / {self.columns}; row++) {{"
-        )
+        self._say(f"for (int64_t i = 0; i < size / {self.columns}; i++) {{")
+        if self.is_sparse:
+            self._say("int64_t row = rows[i];", "if (row < 0) continue;")
+        else:
+            self._say("int64_t row = i;")
         pending = list(filter(extents.is_reduction, self._nodes(Extent.ROW)))
         while pending:
             now = [
@@ -222,8 +228,10 @@ class Source:
         }
 
     def _place(self, name: str) -> str:
-        extent = self.extents.of_shape(self.specs[name].shape)
-        return f"{self._pointer(name)}[{_INDEX[extent]}]"
+        index = _INDEX[self.extents.of_shape(self.specs[name].shape)]
+        if self.is_sparse and name == tracing.GRADIENT:
+            index = f"i * {self.columns} + column"
+        return f"{self._pointer(name)}[{index}]"
 
     def _pointer(self, name: str) -> str:
         return f"p{self.names.index(name)}"

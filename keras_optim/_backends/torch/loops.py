@@ -9,8 +9,12 @@ import torch
 from keras_optim._backends.torch import loop_source
 from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch import trials
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._step.kernels import Function
 from keras_optim._step.kernels import Unsuited
 from keras_optim._step.passes import Pass
+from keras_optim._types import State
 from keras_optim._types import Tensor
 
 _FLAGS = ("-ftree-loop-vectorize", "-fno-math-errno", "-fwrapv")
@@ -21,19 +25,21 @@ class Program:
     """Compiled for one shape, and proved, when it is created."""
 
     label = "compiled loops"
+    is_sparse = False
 
     def __init__(self, pass_: Pass) -> None:
         from torch._functorch.compile_utils import fx_graph_cse
 
-        specs = tracing.specs_of(pass_)
-        whole = tracing.trace(pass_, pass_, specs, torch.device("cpu"))
+        specs, cpu = tracing.specs_of(pass_), torch.device("cpu")
+        whole = tracing.trace(self._function(pass_), pass_, specs, cpu)
         # The compiler would not see that two loops work out the same value.
         whole.module.graph = fx_graph_cse(whole.module.graph)
-        source = loop_source.Source(whole, pass_.parameter.shape, specs)
+        shape = pass_.parameter.shape
+        source = loop_source.Source(whole, shape, specs, self.is_sparse)
         self.traced = tracing.Traced(whole.module, source.specs, [])
         self.written = [source.names.index(name) for name in whole.outputs]
         self.kernel = compiled(source.text)
-        pointers = [ctypes.c_void_p] * len(source.names)
+        pointers = [ctypes.c_void_p] * (len(source.names) + self.is_sparse)
         self.kernel.argtypes = [ctypes.c_int, ctypes.c_int64, *pointers]
         self.size = pass_.parameter.size
         self._prove(pass_)
@@ -41,6 +47,9 @@ class Program:
     def run(self, inputs: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
         self._run(self.size, inputs)
         return []
+
+    def _function(self, pass_: Pass) -> Function:
+        return pass_
 
     def _run(self, size: int, inputs: Sequence[Sequence[Tensor]]) -> None:
         threads = torch.get_num_threads()
@@ -56,6 +65,51 @@ class Program:
         expected = pass_(stored, gradient, scalars)
         expected = {key: x.clone() for key, x in expected.items()}
         self._run(size, [[x] for x in self.traced.arguments(stored, scalars)])
+        for key, x in expected.items():
+            trials.compare(key, stored[key], x)
+
+
+class RowProgram(Program):
+    """Updates the rows that a sparse gradient lists, where they lie."""
+
+    is_sparse = True
+
+    def run_rows(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> None:
+        """The rows that count must be distinct, and the table's."""
+        rows: Tensor = gradient.rows
+        if gradient.touched is not None:
+            rows = torch.where(gradient.touched, rows, -1)
+        values = gradient.values.contiguous()
+        tensors = stored | {
+            tracing.GRADIENT: values,
+            tracing.CLIP_FACTOR: gradient.clip_factor,
+        }
+        inputs = *self.traced.arguments(tensors, scalars), rows.long()
+        self._run(values.numel(), [[x.contiguous()] for x in inputs])
+
+    def _function(self, pass_: Pass) -> Function:
+        def of_all(stored: State, gradient: Gradient, s: Scalars) -> State:
+            # A row that is listed counts, even if it is all zero.
+            touched = torch.ones(pass_.parameter.shape[0], dtype=torch.bool)
+            return pass_(stored, gradient._replace(touched=touched), s)
+
+        return of_all
+
+    def _prove(self, pass_: Pass) -> None:
+        random = torch.Generator().manual_seed(0)
+        stored, _ = trials.stored(pass_, _PROVED_SIZE, random)
+        gradient, scalars = trials.arguments(pass_, stored)
+        count = len(gradient.values)
+        rows = torch.randperm(count, generator=random)[: (count + 1) // 2]
+        gradient = gradient._replace(values=gradient.values[rows], rows=rows)
+        listed = {k: x[rows] if x.dim() else x for k, x in stored.items()}
+        expected = {
+            key: stored[key].index_copy(0, rows, x) if x.dim() else x.clone()
+            for key, x in pass_(listed, gradient, scalars).items()
+        }
+        self.run_rows(stored, gradient, scalars)
         for key, x in expected.items():
             trials.compare(key, stored[key], x)
 

@@ -57,6 +57,9 @@ class ShardKernels(TorchKernels):
             kernels.append(_Note(self._moved, moved))
         return kernels
 
+    def bind_rows(self, pass_: Pass) -> Kernel:
+        return PassKernel(pass_, [pass_.parameter])
+
     def bind_meter(
         self,
         measure: type[Measure],
