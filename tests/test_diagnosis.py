@@ -44,6 +44,19 @@ def test_diagnose_equals_norms_computed_by_hand(step, fast_path):
     assert order == ["1", "0", *("23" if norms[2] > norms[3] else "32")]
 
 
+def test_a_nan_does_not_put_blame_on_a_large_gradient(fast_path):
+    optimizer = SGD(fast_path=fast_path)
+    run, (grads,) = (
+        Run(optimizer, normal(SHAPES, 0)),
+        gradient_series(SHAPES, 1),
+    )
+    run.step([grads[0] * np.nan, grads[1] * 1e25, *grads[2:]])
+    records = optimizer.diagnose()
+    assert [x.nonfinite_steps for x in records] == [1, 0, 0, 0]
+    norm = np.linalg.norm(grads[1]) * 1e25
+    assert records[1].gradient_norm == pytest.approx(norm, 1e-6)
+
+
 @pytest.mark.backend("jax", "torch")  # TensorFlow refuses such names.
 def test_names_stay_text():
     name, optimizer = "[bold]a[0]$x$:smile:", SGD()

@@ -345,6 +345,17 @@ def test_small_matrices_move_in_place(options):
     )
 
 
+def test_many_small_matrices_are_cut_into_stacks(monkeypatch):
+    from keras_optim._backends.torch import kernels
+
+    monkeypatch.setattr(kernels, "_FLOAT32_STACK", 2 * 120)
+    shapes = [(6, 20)] * 5
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    run = Run(make("Muon"), weights).steps(series)
+    assert_close(run.updates, train(rules.muon, weights, series, 0.05, 0.1))
+    assert operations(run, series[0])["linalg_vector_norm"] == 3
+
+
 @pytest.mark.parametrize("mix", ["unlike", "tall"])
 def test_any_layout_finds_its_place_in_a_padded_stack(mix, monkeypatch):
     from keras_optim._backends.torch import kernels
@@ -370,4 +381,6 @@ def test_any_layout_finds_its_place_in_a_padded_stack(mix, monkeypatch):
     )
     assert_close(fast.updates, plain.updates)
     counts = operations(fast, series[0])
-    assert counts["_foreach_mul_"] == (1 if mix == "tall" else 2)  # Stacks.
+    stacks = counts["linalg_vector_norm"]
+    assert "foreach" in path_of(fast.optimizer)
+    assert stacks == (1 if mix == "tall" else 2)

@@ -1,9 +1,8 @@
 """The part of an optimizer that reports on its weights and its steps."""
 
+import operator
 import warnings
 from typing import Any
-
-import numpy as np
 
 from keras_optim._api import diagnosis
 from keras_optim._api import summary
@@ -107,7 +106,7 @@ class Reporting(Saveable):
         seen.peek = seen.peek or BACKEND.peeker()
         if (now := seen.peek(self.skipped_steps, seen.eager_calls)) is None:
             return
-        calls, skips = np.subtract(now, seen.streak or (0, seen.skips))
+        calls, skips = map(operator.sub, now, seen.streak or (0, seen.skips))
         patience = _PATIENCE if seen.streak else _FIRST_PATIENCE
         if calls != skips:
             seen.streak, seen.has_warned = now, False

@@ -73,11 +73,9 @@ class Steps:
             prepared, has_bad_index = gradients.prepare(
                 BACKEND, found, plan.parameters, plan.config.accumulates
             )
-            self._latest, run = self._step_for(
-                sorted(found),
-                [i for i, g in prepared.items() if isinstance(g, SparseRows)],
-                [i for i, g in found.items() if isinstance(g, SparseRows)],
-            )
+            indexed = [i for i, g in found.items() if isinstance(g, SparseRows)]
+            tables = [i for i in indexed if isinstance(prepared[i], SparseRows)]
+            self._latest, run = self._step_for(sorted(found), tables, indexed)
             run(Inputs(prepared, self.values(), skip, has_bad_index))
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
 

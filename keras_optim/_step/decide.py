@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 from typing import NamedTuple
 
-from keras import ops
-
 from keras_optim._contracts.store import Store
 from keras_optim._state.config import StepConfig
 from keras_optim._tensors import dtype_of
@@ -42,7 +40,7 @@ def decide(
     has_bad_index: Tensor | None,
 ) -> Flags:
     """`calls` counts the unskipped calls, with this one."""
-    counts = ops.convert_to_tensor(is_sound)
+    counts = is_sound
     for veto in (skip, has_bad_index):
         if veto is not None:
             counts = counts & ~veto

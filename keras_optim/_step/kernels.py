@@ -273,6 +273,12 @@ class Kernels:
         ]
         return ops.concatenate(each)
 
+    def total_norm(self, each: Tensor) -> Tensor:
+        """The norm of all tensors together, from that of each."""
+        peak = ops.max(each) + 1  # Any size will do at which squares fit.
+        ratios = each / peak
+        return ops.sqrt(ops.sum(ratios * ratios)) * peak
+
     def normalize(self, stack: Tensor) -> Tensor:
         return norms.normalize(stack)
 

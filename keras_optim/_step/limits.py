@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_optim._contracts.store import Store
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import times
 from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 
@@ -18,44 +20,58 @@ _INT32_MAX = 2**31 - 1
 _NOISE_CYCLE = 2**16
 
 
-def are_usable(
-    config: StepConfig,
-    parameters: Sequence[Parameter],
-    norms: Tensor,
-    clip: Scalar | None,
-) -> Tensor:
-    """For each norm, whether the rules can take it, once it is clipped."""
-    is_wide = all(p.working == "float64" for p in parameters)
-    # Sums over micro-batches, and the norm of all weights, must fit too.
-    top = (1e300 if is_wide else 1e36) / (
-        config.gradient_accumulation_steps or 1
-    )
-    limit = min(top, *(p.largest_gradient for p in parameters))
-    if clip is None:
-        return norms <= limit
-    if config.clip == "clipvalue":
-        clip = clip * math.sqrt(max(p.size for p in parameters))
-    if isinstance(clip, float):
-        return norms <= (top if clip <= limit else limit)
-    return (norms <= limit) | ((norms <= top) & (clip <= limit))
+class NormLimits:
+    """The gradient norms that the rules of these weights can take."""
+
+    def __init__(
+        self, config: StepConfig, parameters: Sequence[Parameter]
+    ) -> None:
+        is_wide = all(p.working == "float64" for p in parameters)
+        # Sums over micro-batches, and the norm of all weights, must fit too.
+        self.raw = (1e300 if is_wide else 1e36) / (
+            config.gradient_accumulation_steps or 1
+        )
+        self.clipped = min(
+            [self.raw, *(p.largest_gradient for p in parameters)]
+        )
+        self.norm_per_clip = 1.0
+        if config.clip == "clipvalue":
+            self.norm_per_clip = math.sqrt(
+                max([1, *(p.size for p in parameters)])
+            )
+
+    def admit(self, norms: Tensor, clip: Scalar | None) -> Tensor:
+        """For each norm, whether it is usable once it is clipped."""
+        if clip is None:
+            return norms <= self.clipped
+        is_tight = times(clip, self.norm_per_clip) <= self.clipped
+        if isinstance(is_tight, bool):
+            return norms <= (self.raw if is_tight else self.clipped)
+        return (norms <= self.clipped) | ((norms <= self.raw) & is_tight)
 
 
-def are_finite(scalars: Iterable[Scalar], dtype: str) -> Scalar:
+def are_finite(store: Store, scalars: Iterable[Scalar], dtype: str) -> Scalar:
     """Whether no schedule or callable has led to NaN or infinity."""
-    tensors = {}
+    unread = {}
     for x in scalars:
-        if not isinstance(x, float | int):
-            tensors[id(x)] = cast(x, dtype)
-        elif not math.isfinite(x):
+        value = (
+            x if isinstance(x, float | int) else store.scalar(cast(x, dtype))
+        )
+        if not isinstance(value, float | int):
+            unread[id(x)] = value
+        elif not math.isfinite(value):
             return False
-    if not tensors:
+    if not unread:
         return True
-    return ops.all(ops.isfinite(ops.stack(list(tensors.values()))))
+    return ops.all(ops.isfinite(ops.stack(list(unread.values()))))
 
 
-def rewound(calls: Tensor, plan: Plan) -> Tensor:
+def rewound_calls(store: Store, plan: Plan) -> Tensor:
     """The count of calls, set back by whole periods before it would wrap."""
-    config = plan.config
+    config, calls = plan.config, store.read(plan.counters.iterations)
+    is_full = store.scalar(calls) >= _INT32_MAX
+    if is_full is False:
+        return calls
     updates = math.lcm(
         config.ema_update_frequency, config.ema_overwrite_frequency or 1
     )
@@ -64,4 +80,4 @@ def rewound(calls: Tensor, plan: Plan) -> Tensor:
     micro_batches = config.gradient_accumulation_steps or 1
     period = micro_batches * updates
     period = period if period <= _INT32_MAX else micro_batches
-    return calls - cast(calls >= _INT32_MAX, dtype_of(calls)) * period
+    return calls - cast(is_full, dtype_of(calls)) * period

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from keras import ops
-
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
@@ -81,10 +79,3 @@ class MeasureDecayed(Measure):
 
     def _keys(self) -> Iterable[str]:
         return WEIGHT, REMAINDER, *accumulate.KEYS
-
-
-def combine(norms: Tensor) -> Tensor:
-    """The norm of all tensors together."""
-    peak = ops.max(norms) + 1  # Any size will do at which squares fit.
-    ratios = norms / peak
-    return ops.sqrt(ops.sum(ratios * ratios)) * peak

@@ -1,7 +1,6 @@
 """What a call has worked out so far, and from that each bucket's scalars."""
 
 import collections
-import functools
 from collections.abc import Callable
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -50,7 +49,14 @@ class Decision(NamedTuple):
 
     def scalars(self, config: StepConfig) -> Callable[[Rates], Scalars]:
         """A function that works out the scalars at some rates, once."""
-        return functools.cache(functools.partial(self._at, config))
+        known: dict[Rates, Scalars] = {}
+
+        def at(rates: Rates) -> Scalars:
+            if rates not in known:
+                known[rates] = self._at(config, rates)
+            return known[rates]
+
+        return at
 
     def _at(self, config: StepConfig, rates: Rates) -> Scalars:
         def working(value: Scalar | None) -> Scalar | None:

@@ -135,7 +135,9 @@ class Step:
             present,
             [kernel for _, kernel in self.updates if is_direct],
         )
+        self.limits = limits.NormLimits(config, present)
         self.clipped = self.present + self.absent
+        self.has_overwritten = any(p.is_overwritten for p in self.clipped)
         if config.accumulates:
             self.sum_meter = kernels.bind_meter(
                 measure.MeasureSums, self.clipped
@@ -177,19 +179,19 @@ class Step:
         if self.loss_scale:
             divisor = store.scalar(store.read(self.loss_scale.scale))
             scale = scale / cast(divisor, self.plan.dtype)
-        calls = store.read(self.plan.counters.iterations)
-        calls = limits.rewound(calls, self.plan) + 1
+        calls = limits.rewound_calls(store, self.plan) + 1
         micro_batches = config.gradient_accumulation_steps
         number = calls // micro_batches if micro_batches else calls
         hypers = self._ticked(store, values, store.scalar(number))
         decision = Decision(values, hypers, scale, number, calls)
         norms = self.meter(store, gradients, decision.scalars(config))
         norms = times(norms, abs(scale))
-        limit = values.get(str(config.clip))
-        usable = limits.are_usable(config, self.present, norms, limit)
-        self._note(store, norms, usable)
-        checks = config.skip_nonfinite or self.loss_scale
-        is_sound = self._is_sound(usable, decision) if checks else True
+        usable = self.limits.admit(norms, values.get(str(config.clip)))
+        is_usable = self._note(store, norms, usable)
+        if config.skip_nonfinite or self.loss_scale:
+            is_sound = is_usable & self._are_finite(store, decision)
+        else:
+            is_sound = store.scalar(ops.convert_to_tensor(True))
         flags = decide.decide(
             config, is_sound, calls, inputs.skip, inputs.has_bad_index
         )
@@ -241,13 +243,13 @@ class Step:
         self._run_if(store, flags.averages, self.averages, {}, decision)
         self._run_if(store, flags.overwrites, self.overwrites, {}, decision)
         self.kernels.finish(store)
-        counted = cast(ops.convert_to_tensor(flags.counts), "int32")
-        store.add(counters.skipped_steps, 1 - counted)
         calls = decision.calls
         assert calls is not None
-        store.write(
-            counters.iterations, calls + cast(counted - 1, dtype_of(calls))
-        )
+        if flags.counts is not True:
+            skipped = 1 - cast(ops.convert_to_tensor(flags.counts), "int32")
+            store.add(counters.skipped_steps, skipped)
+            calls = calls - cast(skipped, dtype_of(calls))
+        store.write(counters.iterations, calls)
 
     def _bind(
         self, make: Callable[..., Pass], parameters: Sequence[Parameter]
@@ -287,36 +289,35 @@ class Step:
             return sparse.without_zero_rows(merged)
         return merged
 
-    def _note(self, store: Store, norms: Tensor, usable: Tensor) -> None:
-        """Keeps the statistics. A weight without a gradient has a norm of 0."""
-        columns = [
-            ops.nan_to_num(norms, statistics.NAN, statistics.INFINITY),
-            cast(~usable, "int32"),
-        ]
-        if len(self.present) < len(self.plan.parameters):
-            if self._places is None:
-                places = {p.index: i + 1 for i, p in enumerate(self.present)}
-                numbers = [places.get(p.index, 0) for p in self.plan.parameters]
-                self._places = self.backend.constants(
-                    tuple(numbers), columns[1]
-                )
-            columns = [
-                ops.take(
-                    ops.concatenate([ops.zeros_like(x[:1]), x]), self._places
-                )
-                for x in columns
-            ]
-        store.write(self.plan.statistics.gradient_norms, columns[0])
-        store.add(self.plan.statistics.nonfinite_steps, columns[1])
+    def _note(self, store: Store, norms: Tensor, usable: Tensor) -> Scalar:
+        """Keeps the statistics, and returns whether all norms are usable."""
+        kept, is_usable = self.plan.statistics, store.scalar(ops.all(usable))
+        if is_usable is not True:
+            norms = ops.nan_to_num(norms, statistics.NAN, statistics.INFINITY)
+            counts = self._for_all_weights(cast(~usable, "int32"))
+            store.add(kept.nonfinite_steps, counts)
+        store.write(kept.gradient_norms, self._for_all_weights(norms))
+        return is_usable
 
-    def _is_sound(self, usable: Tensor, decision: Decision) -> Tensor:
-        values = decision.values
+    def _for_all_weights(self, column: Tensor) -> Tensor:
+        """Puts in a 0 for each weight that has no gradient."""
+        if len(self.present) == len(self.plan.parameters):
+            return column
+        if self._places is None:
+            places = {p.index: i + 1 for i, p in enumerate(self.present)}
+            numbers = [places.get(p.index, 0) for p in self.plan.parameters]
+            like = cast(column, "int32")
+            self._places = self.backend.constants(tuple(numbers), like)
+        padded = ops.concatenate([ops.zeros_like(column[:1]), column])
+        return ops.take(padded, self._places)
+
+    def _are_finite(self, store: Store, decision: Decision) -> Scalar:
         scalars = [
             x
-            for own in (values, *decision.hypers.values())
+            for own in (decision.values, *decision.hypers.values())
             for x in own.values()
         ]
-        return ops.all(usable) & limits.are_finite(scalars, self.plan.dtype)
+        return limits.are_finite(store, scalars, self.plan.dtype)
 
     def _ticked(
         self, store: Store, values: dict[str, Scalar], number: Scalar
@@ -341,8 +342,10 @@ class Step:
             norms = (
                 self.sum_meter(store, gradients, scalars_of) * decision.scale
             )
-        norms = self._only(norms, [not p.is_overwritten for p in self.clipped])
-        decision = decision._replace(norm=measure.combine(norms))
+        if self.has_overwritten:
+            counted = [not p.is_overwritten for p in self.clipped]
+            norms = self._only(norms, counted)
+        decision = decision._replace(norm=self.kernels.total_norm(norms))
         if not config.clips_by_norm:
             return gradients, decision
         norm, limit = decision.norm, decision.values[str(config.clip)]
@@ -355,7 +358,7 @@ class Step:
                     for p in self.absent
                 ],
             )
-            norm = measure.combine(norms)
+            norm = self.kernels.total_norm(norms)
         if config.clip == "global_clipnorm":
             factor = store.scalar(clip.factors(norm, limit))
             return gradients, decision._replace(clip_factor=factor)

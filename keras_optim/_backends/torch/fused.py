@@ -162,18 +162,17 @@ def norms_in_float64(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 def norms_on_cpu(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
-    if any(x.dtype is not dtype for x in tensors):
+    if {x.dtype for x in tensors} != {dtype}:
         return torch.cat([norms_on_cpu([x.to(dtype)], dtype) for x in tensors])
-    small = [x for x in tensors if x.numel() <= _SMALL]
-    done = iter(torch._foreach_norm(small) if small else ())
-    norms = torch.stack(
-        [
-            next(done)
-            if x.numel() <= _SMALL
-            else x.ravel().dot(x.ravel()).sqrt_()
-            for x in tensors
-        ]
+    sizes = list(map(torch.Tensor.numel, tensors))
+    small = [x for x, size in zip(tensors, sizes) if size <= _SMALL]
+    done = iter(
+        torch.stack(torch._foreach_norm(small)).tolist() if small else ()
     )
-    if math.isinf(norms.sum().item()):
+    norms = [
+        next(done) if size <= _SMALL else x.ravel().dot(x.ravel()).item() ** 0.5
+        for x, size in zip(tensors, sizes)
+    ]
+    if math.inf in norms:
         return norms_in_float64(tensors, dtype)
-    return norms
+    return tensors[0].new_tensor(norms)

@@ -5,11 +5,14 @@ its coefficients, and its arithmetic still stands once.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 from collections.abc import Sequence
 
 import torch
 
+from keras_optim._backends.torch import products
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
@@ -62,6 +65,9 @@ class InPlaceMuon:
         self.dtype = kernels.dtype_for(self.rule, chunk[0].working)
         self.shape = stack_shape(chunk)
         self.is_tall = all(n > m for p in chunk for _, n, m in p.view.blocks)
+        self.is_padded = math.prod(self.shape) > sum(p.size for p in chunk)
+        views = itertools.groupby(p.view for p in chunk)
+        self.runs = [(view, len(list(alike))) for view, alike in views]
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
@@ -77,11 +83,12 @@ class InPlaceMuon:
             return self._general(store, gradients, scalars)
         clip = 1.0 if scalars.clip_factor is None else scalars.clip_factor
         stack = self._before(momenta, values, scalars.scale * clip, hyper)
-        stack = self.kernels.orthogonalize(
+        done = self.kernels.orthogonalize(
             stack, self.rule.coefficients, self.dtype
         )
         weights = store.read_all([p.weight for p in self.parameters])
-        self._after(weights, stack.to(dtype), hyper)
+        done = done if done.dtype is dtype else stack.copy_(done)
+        self._after(weights, done, hyper)
         return {}
 
     def _before(
@@ -98,15 +105,18 @@ class InPlaceMuon:
         stack = momenta[0].new_empty(
             (count, m, n) if self.is_tall else self.shape
         )
-        if stack.numel() > sum(p.size for p in self.parameters):
+        if self.is_padded:
             stack.zero_()
         wide = stack.mT if self.is_tall else stack
         # The direction is normalised next, so only the ratio counts.
         for x, gradient, place in zip(momenta, gradients, self._places(wide)):
             torch.add(x, gradient, alpha=of_gradient / of_momentum, out=place)
-        torch._foreach_mul_(momenta, kept["momentum"])
-        torch._foreach_add_(momenta, gradients, alpha=new["momentum"])
-        stack = self.kernels.normalize(stack)
+            if new["momentum"] == 1:
+                torch.add(gradient, x, alpha=kept["momentum"], out=x)
+        if new["momentum"] != 1:
+            torch._foreach_mul_(momenta, kept["momentum"])
+            torch._foreach_add_(momenta, gradients, alpha=new["momentum"])
+        stack = products.normalize(stack, out=stack)
         return stack.mT if self.is_tall else stack
 
     def _after(
@@ -114,24 +124,20 @@ class InPlaceMuon:
     ) -> None:
         if hyper.decay:
             torch._foreach_add_(weights, weights, alpha=-hyper.decay)
-        view = None
-        for p, weight, step in zip(
-            self.parameters, weights, self._places(stack)
-        ):
-            if p.view != view:
-                view = p.view
-                (gain,), _ = self.rule.after([stack], {}, hyper, view)
-            weight.add_(step, alpha=-gain)
+        pairs = zip(weights, self._places(stack))
+        for view, count in self.runs:
+            (gain,), _ = self.rule.after([stack], {}, hyper, view)
+            for weight, step in itertools.islice(pairs, count):
+                weight.add_(step, alpha=-gain)
 
     def _places(self, stack: Tensor) -> Iterator[Tensor]:
         """Each weight's entries of a wide stack, in the weight's shape."""
-        offset, outer, view = stack.storage_offset(), stack.stride(), None
-        for parameter in self.parameters:
-            if parameter.view != view:
-                view = parameter.view
-                strides = _strides(view, outer)
-            yield stack.as_strided(view.shape, strides, offset)
-            offset += view.blocks[0][0] * outer[0]
+        offset, outer = stack.storage_offset(), stack.stride()
+        for view, count in self.runs:
+            length = view.blocks[0][0] * outer[0]
+            strides = length, *_strides(view, outer)
+            yield from stack.as_strided((count, *view.shape), strides, offset)
+            offset += count * length
 
     @functools.cached_property
     def _general(self) -> OrthogonalKernel:

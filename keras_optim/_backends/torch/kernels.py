@@ -44,6 +44,7 @@ from keras_optim._step.orthogonalize import After
 from keras_optim._step.orthogonalize import Before
 from keras_optim._step.passes import Pass
 from keras_optim._step.update import Update
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._types import Coefficients
 from keras_optim._types import Tensor
 
@@ -54,6 +55,8 @@ LARGE_MODEL, LARGE_SHAPE = 2**21, 2**19
 """Compiling takes seconds. It pays from this many values, and of one shape."""
 
 _MIN_STACK, _PADDED_STACK = 3, 2**15
+# The allocator gives larger temporaries back, and faults them in on each step.
+_FLOAT32_STACK = 2**19
 
 
 class TorchKernels(Kernels):
@@ -107,7 +110,7 @@ class TorchKernels(Kernels):
             if is_own and self._moves_in_place(update, chunk):
                 kernels += [
                     in_place.InPlaceMuon(self, update, part)
-                    for part in self._for_padding(chunk)
+                    for part in self._for_cache(chunk)
                 ]
                 continue
             kernels.append(kernel := OrthogonalKernel(self, update, chunk))
@@ -142,6 +145,12 @@ class TorchKernels(Kernels):
         if store.is_sharded:
             return torch.cat([norms([store.whole(x)], dtype) for x in tensors])
         return norms(tensors, dtype)
+
+    def total_norm(self, each: Tensor) -> Tensor:
+        if self.device == "cpu":
+            if math.isfinite(total := math.hypot(*each.tolist())):
+                return each.new_tensor(total)
+        return super().total_norm(each)
 
     def normalize(self, stack: Tensor) -> Tensor:
         return products.normalize(stack)
@@ -200,13 +209,18 @@ class TorchKernels(Kernels):
             self._is_small(p) and in_place.serves(update.of(p)) for p in chunk
         )
 
-    def _for_padding(
+    def _for_cache(
         self, chunk: Sequence[Parameter]
     ) -> list[Sequence[Parameter]]:
-        """Tiny matrices of unlike shapes go in stacks that fit the cache."""
-        blocks = {p.view.blocks[0] for p in chunk}
-        if self.replicas or len({block[1:] for block in blocks}) == 1:
+        """Cuts into stacks that fit the cache, with their padding."""
+        rule, working = chunk[0].rule, chunk[0].working
+        assert isinstance(rule, OrthogonalRule)
+        if self.replicas:
             return [chunk]
+        if len({p.view.blocks[0][1:] for p in chunk}) == 1:
+            # A 16-bit product costs more to call, and needs half the memory.
+            is_half = self.dtype_for(rule, working) in HALF_TYPES
+            return [chunk] if is_half else [*chunked(chunk, _FLOAT32_STACK)]
         padded = math.prod(in_place.stack_shape(chunk))
         length = -(-len(chunk) * _PADDED_STACK // padded)
         return [chunk[i : i + length] for i in range(0, len(chunk), length)]

@@ -77,13 +77,16 @@ def is_tall(stack: Tensor) -> bool:
     return stack.mT.is_contiguous() and not stack.is_contiguous()
 
 
-def normalize(stack: Tensor) -> Tensor:
-    """`norms.normalize` in two passes, unless a square is out of range."""
+def normalize(stack: Tensor, out: Tensor | None = None) -> Tensor:
+    """`norms.normalize` in two passes, unless a square is out of range.
+
+    The result may lie in `out`, which may be `stack`.
+    """
     if stack.is_cpu:
         each = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
         low, high = torch.aminmax(each)
         if 1e-12 < low and high < 1e18:
-            return stack * each.reciprocal_()
+            return torch.mul(stack, each.reciprocal_(), out=out)
     return norms.normalize(stack)
 
 

@@ -82,7 +82,8 @@ class TorchStore(Store):
             for key, flag in flags.items()
             if not isinstance(flag, bool)
         }
-        if not (may_wait or all(map(self.is_known, unknown.values()))):
+        is_free = all(map(self.is_known, unknown.values()))
+        if not (unknown and (may_wait or is_free)):
             return flags
         self.has_waited = True
         values = torch.stack(list(unknown.values())).tolist()
