@@ -1,6 +1,7 @@
 """What a call has worked out so far, and from that each bucket's scalars."""
 
 import collections
+import functools
 from collections.abc import Callable
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -49,14 +50,7 @@ class Decision(NamedTuple):
 
     def scalars(self, config: StepConfig) -> Callable[[Rates], Scalars]:
         """A function that works out the scalars at some rates, once."""
-        known: dict[Rates, Scalars] = {}
-
-        def at(rates: Rates) -> Scalars:
-            if rates not in known:
-                known[rates] = self._at(config, rates)
-            return known[rates]
-
-        return at
+        return functools.cache(functools.partial(self._at, config))
 
     def _at(self, config: StepConfig, rates: Rates) -> Scalars:
         def working(value: Scalar | None) -> Scalar | None:

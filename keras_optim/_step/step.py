@@ -137,7 +137,7 @@ class Step:
         )
         self.limits = limits.NormLimits(config, present)
         self.clipped = self.present + self.absent
-        self.has_overwritten = any(p.is_overwritten for p in self.clipped)
+        self.in_norm = [not p.is_overwritten for p in self.clipped]
         if config.accumulates:
             self.sum_meter = kernels.bind_meter(
                 measure.MeasureSums, self.clipped
@@ -342,9 +342,7 @@ class Step:
             norms = (
                 self.sum_meter(store, gradients, scalars_of) * decision.scale
             )
-        if self.has_overwritten:
-            counted = [not p.is_overwritten for p in self.clipped]
-            norms = self._only(norms, counted)
+        norms = self._only(norms, self.in_norm)
         decision = decision._replace(norm=self.kernels.total_norm(norms))
         if not config.clips_by_norm:
             return gradients, decision

@@ -152,8 +152,6 @@ class TorchBackend(base.Framework):
             return float(value)
         if isinstance(value, keras.Variable):
             value = value.value
-        if type(value) is torch.nn.Parameter and value.is_cpu:
-            return value.item()
         if not isinstance(value, torch.Tensor):
             return float(np.asarray(value).item())
         tensor = ranks.whole(value)

@@ -111,9 +111,10 @@ class InPlaceMuon:
         # The direction is normalised next, so only the ratio counts.
         for x, gradient, place in zip(momenta, gradients, self._places(wide)):
             torch.add(x, gradient, alpha=of_gradient / of_momentum, out=place)
-            if new["momentum"] == 1:
+        if new["momentum"] == 1:  # Unscaled gradients need only one pass.
+            for x, gradient in zip(momenta, gradients):
                 torch.add(gradient, x, alpha=kept["momentum"], out=x)
-        if new["momentum"] != 1:
+        else:
             torch._foreach_mul_(momenta, kept["momentum"])
             torch._foreach_add_(momenta, gradients, alpha=new["momentum"])
         stack = products.normalize(stack, out=stack)

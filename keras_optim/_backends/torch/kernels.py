@@ -110,7 +110,7 @@ class TorchKernels(Kernels):
             if is_own and self._moves_in_place(update, chunk):
                 kernels += [
                     in_place.InPlaceMuon(self, update, part)
-                    for part in self._for_cache(chunk)
+                    for part in self._small_stacks(chunk)
                 ]
                 continue
             kernels.append(kernel := OrthogonalKernel(self, update, chunk))
@@ -209,16 +209,16 @@ class TorchKernels(Kernels):
             self._is_small(p) and in_place.serves(update.of(p)) for p in chunk
         )
 
-    def _for_cache(
+    def _small_stacks(
         self, chunk: Sequence[Parameter]
     ) -> list[Sequence[Parameter]]:
-        """Cuts into stacks that fit the cache, with their padding."""
+        """Cuts into stacks that stay small, their padding included."""
         rule, working = chunk[0].rule, chunk[0].working
         assert isinstance(rule, OrthogonalRule)
         if self.replicas:
             return [chunk]
         if len({p.view.blocks[0][1:] for p in chunk}) == 1:
-            # A 16-bit product costs more to call, and needs half the memory.
+            # 16-bit temporaries take half the memory as it is.
             is_half = self.dtype_for(rule, working) in HALF_TYPES
             return [chunk] if is_half else [*chunked(chunk, _FLOAT32_STACK)]
         padded = math.prod(in_place.stack_shape(chunk))
