@@ -345,6 +345,18 @@ def test_small_matrices_move_in_place(options):
     )
 
 
+@pytest.mark.parametrize(
+    ("ns_dtype", "tolerance"), [("bfloat16", 2**-4), ("float16", 2**-7)]
+)
+def test_small_matrices_move_in_place_in_16_bits(ns_dtype, tolerance):
+    shapes = [(6, 20), (20, 6), (7, 7)] * 3
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    run = Run(make("Muon", ns_dtype=ns_dtype), weights).steps(series)
+    assert "foreach" in path_of(run.optimizer)
+    expected = train(rules.muon, weights, series, 0.05, 0.1)
+    assert_close(run.updates, expected, tolerance)
+
+
 def test_many_small_matrices_are_cut_into_stacks(monkeypatch):
     from keras_optim._backends.torch import kernels
 
