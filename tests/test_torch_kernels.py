@@ -256,6 +256,22 @@ def counts(compilations, monkeypatch):
     return counts
 
 
+@pytest.mark.parametrize("name", ["Lion", "RowwiseAdagrad"])
+def test_threads_share_many_weights_and_split_those_left(name, counts):
+    import torch
+
+    shapes, threads = [(32, 48)] * 17, torch.get_num_threads()
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    plain = Run(make(name, fast_path=False), weights).steps(series)
+    torch.set_num_threads(2)
+    try:
+        run = Run(make(name), weights).steps(series)
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(run.updates, plain.updates)
+    assert counts == [17, 17]
+
+
 def test_strided_gradients_are_copied_one_at_a_time(counts):
     shapes = [(32, 48)] * 3
     weights, series = normal(shapes, 0), gradient_series(shapes, 2)

@@ -64,6 +64,17 @@ template <class To, class T> INLINE To bits_as(T x) {
   __builtin_memcpy(&y, &x, sizeof y);
   return y;
 }
+static void one(int threads, int64_t size, int count, void** table) {
+"""
+# Given enough weights, each thread takes whole ones, and none waits in between.
+_ENDING = """
+}
+extern "C" void kernel(int threads, int64_t size, int count, void** table) {
+  int shared = count >= 8 * threads ? count - count % threads : 0;
+  #pragma omp parallel for num_threads(threads) if (shared)
+  for (int i = 0; i < shared; i++) one(1, size, count, table + i);
+  for (int i = shared; i < count; i++) one(threads, size, count, table + i);
+}
 """
 # The start, OpenMP's name and the step.
 _REDUCTIONS = {
@@ -78,14 +89,16 @@ _ROW_LENGTHS = range(16, 2**15 + 1)
 
 
 class Source:
-    """The function `kernel(threads, size, *names)`, which stores every result.
+    """The function `kernel(threads, size, count, table)` on `count` weights.
+
+    It stores every result. `table` has their addresses for each of `names`.
 
     Args:
         traced: The pass.
         shape: That of the weight.
         specs: Of its stored tensors.
         is_sparse: Whether the gradient has only some rows, of `size` values in
-            all. A last argument then has the table's row for each, or -1.
+            all. A last address is then that of each one's row number, or -1.
     """
 
     def __init__(
@@ -109,12 +122,12 @@ class Source:
         self.done: set[Any] = set()
         self.kept: set[Any] = set()
 
-        parameters = ", ".join(
-            f"{_CPP.type_name(spec.dtype)}* {self._pointer(name)}"
+        pointers = {
+            self._pointer(name): _CPP.type_name(spec.dtype)
             for name, spec in self.specs.items()
-        )
-        self._say('extern "C" void kernel(int threads, int64_t size,')
-        self._say(parameters, ", int64_t* rows) {" if is_sparse else ") {")
+        } | ({"rows": "int64_t"} if is_sparse else {})
+        for i, (name, type_) in enumerate(pointers.items()):
+            self._say(f"{type_}* {name} = ({type_}*) table[{i} * count];")
         self._work_out(self._nodes(Extent.WEIGHT))
         has_rows = self._nodes(Extent.ROW, Extent.COLUMN)
         if is_sparse or has_rows or self._stored(Extent.ROW):
@@ -125,7 +138,7 @@ class Source:
             self._store(Extent.ENTRY)
             self._say("}")
         self._store(Extent.WEIGHT)
-        self.text = _PRELUDE + "\n".join([*self.lines, "}", ""])
+        self.text = _PRELUDE + "\n".join(self.lines) + _ENDING
 
     def _by_row(self) -> None:
         if self.columns not in _ROW_LENGTHS:

@@ -1,6 +1,8 @@
 """A pass that works by entry or by row, compiled as plain loops for a CPU."""
 
+import array
 import ctypes
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 _FLAGS = ("-ftree-loop-vectorize", "-fno-math-errno", "-fwrapv")
+_ARGUMENTS = ctypes.c_int, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
 _PROVED_SIZE = 2**16
 
 
@@ -39,8 +42,7 @@ class Program:
         self.traced = tracing.Traced(whole.module, source.specs, [])
         self.written = [source.names.index(name) for name in whole.outputs]
         self.kernel = compiled(source.text)
-        pointers = [ctypes.c_void_p] * (len(source.names) + self.is_sparse)
-        self.kernel.argtypes = [ctypes.c_int, ctypes.c_int64, *pointers]
+        self.kernel.argtypes = _ARGUMENTS
         self.size = pass_.parameter.size
         self._prove(pass_)
 
@@ -52,9 +54,10 @@ class Program:
         return pass_
 
     def _run(self, size: int, inputs: Sequence[Sequence[Tensor]]) -> None:
-        threads = torch.get_num_threads()
-        for addresses in zip(*(map(torch.Tensor.data_ptr, x) for x in inputs)):
-            self.kernel(threads, size, *addresses)
+        tensors = itertools.chain.from_iterable(inputs)
+        table = array.array("Q", map(torch.Tensor.data_ptr, tensors))
+        address, _ = table.buffer_info()
+        self.kernel(torch.get_num_threads(), size, len(inputs[0]), address)
         for i in self.written:
             torch.autograd.graph.increment_version(inputs[i])
 
