@@ -91,6 +91,23 @@ def saturate(x: Tensor) -> Tensor:
     return ops.clip(x, -largest, largest)
 
 
+def once(x: Tensor) -> Tensor:
+    """`x`, worked out only once, however many results need it.
+
+    On a CPU, XLA has a loop for each result, and repeats shared work in each.
+
+    Example:
+
+    >>> float(rules.once(keras.ops.ones(())))
+    1.0
+    """
+    if keras.backend.backend() == "torch":
+        return x
+    # XLA stores a quotient that has two uses. Only LLVM sees that the divisor
+    # is 1, so no division runs.
+    return x / (1 + cast(x > x, dtype_of(x)))
+
+
 def norm(x: Tensor) -> Tensor:
     """The L2 norm of all entries. In float32 it saturates at 1e19.
 

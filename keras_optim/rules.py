@@ -17,6 +17,7 @@ from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import branch
 from keras_optim._tensors import maximum
 from keras_optim._tensors import norm
+from keras_optim._tensors import once
 from keras_optim._tensors import saturate
 from keras_optim._types import Coefficients
 from keras_optim._types import Hyperparameter
@@ -47,6 +48,7 @@ __all__ = [
     "checks",
     "maximum",
     "norm",
+    "once",
     "passed",
     "register",
     "saturate",

@@ -10,8 +10,10 @@ from keras_optim import SGD
 from keras_optim import Group
 from keras_optim import rules
 from tests.helpers import Run
+from tests.helpers import array
 from tests.helpers import assert_close
 from tests.helpers import assert_same
+from tests.helpers import float64_enabled
 from tests.helpers import gradient_series
 from tests.helpers import normal
 from tests.helpers import saved_state
@@ -241,3 +243,11 @@ def test_a_saved_rule_that_is_not_registered_is_named():
 
 def test_the_package_s_own_optimizers_pass_the_check():
     assert rules.check(keras_optim.Muon, normuon=True) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_once_changes_no_value(dtype):
+    values = np.array([-0.0, 1 / 3, -3e38, 2e-38, np.inf, -np.inf], dtype)
+    with float64_enabled():
+        result = array(rules.once(ops.convert_to_tensor(values)))
+    assert result.astype(dtype).tobytes() == values.tobytes()

@@ -1,6 +1,7 @@
-"""XLA's scratch memory, under the flags that users have."""
+"""XLA's scratch memory and passes, under the flags that users have."""
 
 import os
+import re
 
 import keras
 import numpy as np
@@ -50,22 +51,52 @@ class Capped(rules.Optimizer):
     ],
 )
 def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
+    assert growth(name, SHAPE, dtype, options, monkeypatch) < 1
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_nor_with_many_small_weights(name, monkeypatch):
+    assert growth(name, (96, 96), "float32", {}, monkeypatch) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("AdamW", 3), ("Lion", 2), ("Ftrl", 4), ("ScheduleFreeAdamW", 4)],
+)
+@pytest.mark.parametrize("shape", [(96, 96), SHAPE])
+def test_the_loops_over_each_weight(name, count, shape, monkeypatch):
+    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 8, "gpu": 8})
+    result = rf"f32\[{shape[0]},{shape[1]}\]\S*"
+    loop = rf"%(?!wrapped_broadcast)\S+ = {result} (?:fusion|copy)\("
+
+    def loops(weights):
+        text = compiled(name, [shape] * weights, "float32", {}).as_text()
+        return len(re.findall(loop, text))
+
+    assert loops(3) - loops(2) == count
+
+
+def growth(name, shape, dtype, options, monkeypatch):
+    """How much scratch five more weights take, in units of one of them."""
+    size = int(np.prod(shape))
+    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": size, "gpu": size})
+    few, many = (
+        compiled(name, [shape] * count, dtype, options).memory_analysis()
+        for count in (7, 12)
+    )
+    return (many.temp_size_in_bytes - few.temp_size_in_bytes) / (4 * size)
+
+
+def compiled(name, shapes, dtype, options):
     import jax
 
     assert not os.environ.get("XLA_FLAGS")
-    size = int(np.prod(SHAPE))
-    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": size, "gpu": size})
-
-    def scratch(count):
-        optimizer = getattr(keras_optim, name)(**options)
-        weights = [keras.Variable("zeros", SHAPE, dtype) for _ in range(count)]
-        optimizer.build(weights)
-        state = jax.tree.map(lambda v: v.value, (weights, optimizer.variables))
-        step = jax.jit(
-            lambda s, g: optimizer.stateless_apply(s[1], g, s[0]),
-            donate_argnums=0,
-        )
-        compiled = step.lower(state, state[0]).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert scratch(12) - scratch(7) < 4 * size  # Not one weight.
+    optimizer = getattr(keras_optim, name)(**options)
+    weights = [keras.Variable("zeros", shape, dtype) for shape in shapes]
+    optimizer.build(weights)
+    state = jax.tree.map(lambda v: v.value, (weights, optimizer.variables))
+    step = jax.jit(
+        lambda s, g: optimizer.stateless_apply(s[1], g, s[0]),
+        donate_argnums=0,
+    )
+    return step.lower(state, state[0]).compile()

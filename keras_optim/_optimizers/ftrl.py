@@ -44,7 +44,7 @@ class FtrlRule(rules.Rule):
         )
         shrinkage = 2 * hyper.l2_shrinkage_regularization_strength
         change = rules.saturate(gradient + (shrinkage - growth) * decayed)
-        linear = rules.saturate(linear + is_on * change)
+        linear = rules.once(rules.saturate(linear + is_on * change))
         return ops.zeros_like(weight), {"accumulator": total, "linear": linear}
 
     def project(

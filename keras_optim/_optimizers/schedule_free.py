@@ -74,13 +74,13 @@ class ScheduleFreeRule(rules.Rule):
             hyper.root * gradient / (ops.sqrt(v) + hyper.root * hyper.epsilon)
         )
         move = hyper.learning_rate * direction + hyper.decay * (weight - to_y)
-        move = hyper.warmth * move
+        iterate = rules.once(rules.saturate(z - hyper.warmth * move))
         step = (
             to_y
             + share * (gap - to_y)
-            + (1 - hyper.beta_1 * (1 - share)) * move
+            + (1 - hyper.beta_1 * (1 - share)) * (z - iterate)
         )
-        return step, {"iterate": rules.saturate(z - move), "velocity": v}
+        return step, {"iterate": iterate, "velocity": v}
 
     def evaluation_weight(
         self, weight: Tensor, state: State, hyper: Hypers

@@ -16,12 +16,14 @@ class Entanglement(NamedTuple):
     """The slots whose old values are needed other than through their next.
 
     Attributes:
-        late: Their names. They can be written once all else is.
+        late: Those that can be written once all else is.
         circular: Those of them that need an old value besides their own.
+        copied: Those read from a copy anyway, as they start from the weight.
     """
 
-    late: frozenset[str]
-    circular: frozenset[str]
+    late: frozenset[str] = frozenset()
+    circular: frozenset[str] = frozenset()
+    copied: frozenset[str] = frozenset()
 
 
 def find(parameter: Parameter) -> Entanglement | None:
@@ -29,36 +31,42 @@ def find(parameter: Parameter) -> Entanglement | None:
     rule = parameter.rule
     if rule.scope not in ("entry", "tensor"):
         return None
-    view = MatrixView((2, 2))
+    view, hyper = MatrixView((2, 2)), _AnyHypers({})
     weight, gradient = keras.KerasTensor((2, 2)), keras.KerasTensor((2, 2))
     try:
+        slots = rule.slots(view)
         old = {
             name: keras.KerasTensor(view.shape if s.shape is None else s.shape)
-            for name, s in rule.slots(view).items()
+            for name, s in slots.items()
         }
-        step, new = rule.update(weight, gradient, old, _AnyHypers({}), view)
+        step, new = rule.update(weight, gradient, old, hyper, view)
+        moved = rule.project(weight - step, new, hyper, view)
     except Exception:  # A user's rule may reject symbolic tensors in any way.
         return None
-    results = [step, *new.values()]
-    late = frozenset(
+    needed = {k for k in old if _reaches([moved], new[k])}
+    tangled = frozenset(
         k
         for k in old
-        if _reaches(results, old[k], new[k])
-        or (_is_recomputed(new[k]) and _reaches([step], new[k], avoiding=None))
+        if _reaches([moved, *new.values()], old[k], avoiding=new[k])
+        or (k in needed and _is_recomputed(new[k]))
     )
-    early = [new[k] for k in old if k not in late]
-    if late and any(
-        _reaches(early, source, avoiding=None)
-        for source in (weight, *(old[k] for k in late))
+    copied = frozenset(
+        k for k in tangled & needed if slots[k].initial == "weight"
+    )
+    late = tangled - copied
+    # Nothing puts these before or after the other writes.
+    loose = [new[k] for k in old if k not in late | needed]
+    if tangled and any(
+        _reaches(loose, source) for source in (weight, *(old[k] for k in late))
     ):
         return None
     circular = frozenset(
         name
         for name in late
         for source in (weight, *(old[k] for k in old if k != name))
-        if _reaches([new[name]], source, avoiding=None)
+        if _reaches([new[name]], source)
     )
-    return Entanglement(late, circular)
+    return Entanglement(late, circular, copied)
 
 
 class _AnyHypers(Hypers):
@@ -73,7 +81,9 @@ def _is_recomputed(tensor: Tensor) -> bool:
     return len({id(x) for x in inputs if x.shape == tensor.shape}) == 1
 
 
-def _reaches(results: list[Tensor], source: Tensor, avoiding: Tensor) -> bool:
+def _reaches(
+    results: list[Tensor], source: Tensor, avoiding: Tensor = None
+) -> bool:
     pending, seen = list(results), {id(avoiding)}
     while pending:
         tensor = pending.pop()

@@ -47,7 +47,7 @@ class XlaKernels(Kernels):
         if not (isinstance(pass_, Update) and self._needs_pacing(pass_)):
             return kernels
         paced: list[Kernel] = []
-        late = self._order(pass_).late
+        late = self._order(pass_).slots.late
         for kernel in kernels:
             assert isinstance(kernel, PassKernel | OrthogonalKernel)
             parameter = kernel.parameters[0]
@@ -126,15 +126,16 @@ class XlaKernels(Kernels):
         return size > pacing.KERNELS_IN_FLIGHT * self.chunk_size
 
     def _needs_pacing(self, update: Update) -> bool:
-        """Whether an update stores more than the next values."""
+        """Whether it stores more than the next values, or gains from caches."""
         parameter = update.parameter
         return self._is_large and (
             parameter.rule.scope != "entry"
+            or (self.device == "cpu" and parameter.size > self.chunk_size)
             or parameter.is_encoded
             or parameter.constraint is not None
             or update.config.weight_decay_mode == "cautious"
             or (found := self._entanglement(update)) is None
-            or bool(found.late)
+            or any(found)
         )
 
     def _order(self, update: Update) -> pacing.Order:
@@ -142,23 +143,18 @@ class XlaKernels(Kernels):
             return pacing.Order(is_on_cpu=False)
         is_large = update.parameter.size > _SMALL
         found = self._entanglement(update)
-        if found is None or (
-            found.late
-            and (
-                update.parameter.is_encoded or not (is_large or found.circular)
-            )
-        ):
+        if found is None or (any(found) and update.parameter.is_encoded):
             return pacing.Order(is_large, is_staged=True)
         formats = update.parameter.formats
-        late, circular = (frozenset(formats[k].key for k in x) for x in found)
-        return pacing.Order(is_large, late=late, circular=circular)
+        keys = (frozenset(formats[k].key for k in x) for x in found)
+        return pacing.Order(is_large, slots=Entanglement(*keys))
 
     def _entanglement(self, update: Update) -> Entanglement | None:
         """How next values need each other's old values, if that is known."""
         parameter = update.parameter
         if parameter.rule.lazy or parameter.dtype != parameter.working:
             return None
-        rule, free = parameter.rule, Entanglement(frozenset(), frozenset())
+        rule, free = parameter.rule, Entanglement()
         if parameter.is_overwritten:
             return free
         if isinstance(rule, OrthogonalRule):

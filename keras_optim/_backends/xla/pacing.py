@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_optim._backends.xla.entanglement import Entanglement
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Kernel
@@ -25,6 +26,7 @@ from keras_optim._step import accumulate
 from keras_optim._step.update import Update
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import once
 from keras_optim._types import State
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -86,15 +88,13 @@ class Order:
         is_on_cpu: Elsewhere, one kernel can write several outputs.
         is_staged: Whether all results are stored apart first, at two passes
             each. That needs no knowledge of the rule.
-        late: Else, the keys that are written last.
-        circular: Those of them that have to be stored apart until then.
+        slots: Else, the keys that need care.
     """
 
     is_large: bool = False
     is_on_cpu: bool = True
     is_staged: bool = False
-    late: frozenset[str] = frozenset()
-    circular: frozenset[str] = frozenset()
+    slots: Entanglement = Entanglement()
 
     def __call__(
         self,
@@ -103,12 +103,13 @@ class Order:
         gradient: Gradient,
         scalars: Scalars,
     ) -> State:
-        turn = zero_after([scalars.scale], False)
+        late, circular, copied = map(sorted, self.slots)
         if self.is_staged:
+            turn = zero_after([scalars.scale], False)
             stored = _on_floats(lambda x: after(x, turn), stored)
-        elif self.late:
+        elif late or copied:
             # Or work on their old values alone would not wait its turn.
-            old = {key: stored[key] for key in sorted(self.late)}
+            old = {key: stored[key] for key in late + copied}
             stored = stored | self._behind(old, {"scale": scalars.scale})
         new = update(stored, gradient, scalars)
         coded = {
@@ -118,7 +119,7 @@ class Order:
         if self.is_on_cpu and (coded or sums):
             # Or Muon's direction would be worked out again from old values.
             results = {k: x for k, x in new.items() if k not in stored}
-            new |= _kept(results, turn)
+            new |= _on_floats(once, results)
         if coded:
             # The other results come from the state before rounding.
             early = self._zero(x for key, x in new.items() if key not in coded)
@@ -126,15 +127,14 @@ class Order:
             again = update(stored, gradient, scalars._replace(number=number))
             new |= {key: again[key] for key in coded}
         if self.is_staged:
-            new = _kept(new, turn)
+            new = _on_floats(once, new)
             new = self._behind(new, new)
-        elif self.late:
-            apart = _kept(
-                {key: new[key] for key in sorted(self.circular)}, turn
-            )
+        elif late:
+            apart = {key: once(new[key]) for key in circular}
             first = {WEIGHT: new[WEIGHT]}
-            first = _kept(self._behind(first, apart) if apart else first, turn)
-            last = {key: new[key] for key in sorted(self.late)} | apart
+            first = self._behind(first, apart) if apart else first
+            first = _on_floats(once, first)
+            last = {key: new[key] for key in late} | apart
             new |= first | self._behind(last, first)
         if sums:
             done = self._zero([scalars.norm, *new.values()])
@@ -168,17 +168,6 @@ def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
 def after(x: Tensor, zero: Tensor) -> Tensor:
     """`x`, bit for bit, but no sooner than `zero`."""
     return x - cast(zero, dtype_of(x))
-
-
-def _kept(tensors: State, zero: Tensor) -> State:
-    """The same values, which XLA now computes only once."""
-
-    def kept(x: Tensor) -> Tensor:
-        # XLA stores a quotient that has two uses, where it would compute most
-        # else twice. It must not see that the divisor is one number.
-        return x / cast(ops.where(x > 0, 1 + zero, 1.0), dtype_of(x))
-
-    return _on_floats(kept, tensors)
 
 
 def _on_floats(function: Callable[[Tensor], Tensor], tensors: State) -> State:
