@@ -226,7 +226,7 @@ def tables() -> tuple[dict[str, float], int]:
 def drop_in(name: str) -> list[float]:
     """Keras's time over ours, on large and on deep."""
     ratios = []
-    for workload in ("large", "deep"):
+    for workload, rounds in (("large", 7), ("deep", 50)):
         steps = {
             key: on(workload, getattr(package, name)())
             for key, package in (
@@ -234,7 +234,7 @@ def drop_in(name: str) -> list[float]:
                 ("Keras", keras.optimizers),
             )
         }
-        times = harness.interleave(steps, rounds=7, calls=2)
+        times = harness.interleave(steps, rounds, calls=2)
         ratios.append(times["Keras"] / times["ours"])
     return ratios
 
