@@ -50,15 +50,23 @@ def test_small_chunks_give_the_result_of_large_ones(
     assert_close(*updates, CASES[name].tolerance)
 
 
+@pytest.mark.parametrize("side", [96, 300])
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("Lion", {}), ("RMSprop", {"momentum": 0}), ("ScheduleFreeAdamW", {})],
+    [
+        ("AdamW", {"clipnorm": 1, "use_ema": True}),
+        ("Ftrl", {}),
+        ("Lion", {}),
+        ("RMSprop", {"momentum": 0}),
+        ("ScheduleFreeAdamW", {}),
+    ],
 )
-def test_state_that_is_written_last_in_a_large_weight(name, options, chunks_of):
-    shapes = [(300, 300)] * 2
-    weights, series = normal(shapes, 0), gradient_series(shapes, 3)
+def test_the_order_of_writes_changes_no_result(name, options, side, chunks_of):
+    shapes = [(side, side)] * 3
+    weights, series = normal(shapes, 0), gradient_series(shapes, 4)
+    series[1][2][5, 5] = np.nan
     plain = Run(make(name, fast_path=False, **options), weights).steps(series)
-    chunks_of(8)
+    chunks_of(96 * 96)
     run = Run(make(name, **options), weights).steps(series)
     assert_close(run.updates, plain.updates)
 

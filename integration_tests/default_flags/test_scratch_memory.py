@@ -54,9 +54,24 @@ def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
     assert growth(name, SHAPE, dtype, options, monkeypatch) < 1
 
 
-@pytest.mark.parametrize("name", EXPORTED)
-def test_nor_with_many_small_weights(name, monkeypatch):
-    assert growth(name, (96, 96), "float32", {}, monkeypatch) < 1
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"global_clipnorm": 1, "use_ema": True, "amsgrad": True}),
+        *((name, {}) for name in EXPORTED),
+    ],
+)
+def test_nor_with_many_small_weights(name, options, monkeypatch):
+    assert growth(name, (96, 96), "float32", options, monkeypatch) < 1
+
+
+def test_each_small_weight_is_updated_in_place_in_a_branch(monkeypatch):
+    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 96 * 384, "gpu": 8})
+    shapes = [(96, 96), (96, 384), (384, 96)]
+    few, many = (compiled("AdamW", shapes * n, "float32", {}) for n in (1, 2))
+    branches = [x.as_text().count(" conditional(") for x in (few, many)]
+    assert branches[1] - branches[0] == 3
+    assert many.memory_analysis().temp_size_in_bytes < 4 * 96 * 96
 
 
 @pytest.mark.parametrize(
@@ -65,15 +80,15 @@ def test_nor_with_many_small_weights(name, monkeypatch):
 )
 @pytest.mark.parametrize("shape", [(96, 96), SHAPE])
 def test_the_loops_over_each_weight(name, count, shape, monkeypatch):
-    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 8, "gpu": 8})
+    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 96 * 96, "gpu": 8})
     result = rf"f32\[{shape[0]},{shape[1]}\]\S*"
-    loop = rf"%(?!wrapped_broadcast)\S+ = {result} (?:fusion|copy)\("
+    loop = rf"%(?!wrapped_broadcast)\S+ = {result} fusion\("
 
     def loops(weights):
         text = compiled(name, [shape] * weights, "float32", {}).as_text()
         return len(re.findall(loop, text))
 
-    assert loops(3) - loops(2) == count
+    assert loops(4) - loops(3) == count
 
 
 def growth(name, shape, dtype, options, monkeypatch):

@@ -29,6 +29,8 @@ from keras_optim._types import Tensor
 
 # Measured on a CPU: larger pools, or larger tensors, gain nothing.
 _POOL_LENGTH, _SMALL = 8, 2**16
+# Below this size, a branch costs more than the cache saves.
+_TINY = 2**13
 
 
 class XlaKernels(Kernels):
@@ -71,6 +73,8 @@ class XlaKernels(Kernels):
         if key not in self._traced:
             if isinstance(own, Update) and self._is_large:
                 function = functools.partial(self._order(own), own)
+                if self._gains_from_a_branch(own):
+                    function = functools.partial(pacing.in_a_branch, function)
             self._traced[key] = self.trace(lambda *args: function(*args))
         kernel.function = self._traced[key]
         return kernel
@@ -136,6 +140,14 @@ class XlaKernels(Kernels):
             or update.config.weight_decay_mode == "cautious"
             or (found := self._entanglement(update)) is None
             or any(found)
+        )
+
+    def _gains_from_a_branch(self, update: Update) -> bool:
+        return (
+            self.device == "cpu"
+            and _TINY <= update.parameter.size <= _SMALL
+            and bool(update.slots)
+            and not (update.config.accumulates or self._needs_pacing(update))
         )
 
     def _order(self, update: Update) -> pacing.Order:

@@ -23,7 +23,9 @@ from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
 from keras_optim._state.keys import WEIGHT
 from keras_optim._step import accumulate
+from keras_optim._step.kernels import Function
 from keras_optim._step.update import Update
+from keras_optim._tensors import branch
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import once
@@ -147,6 +149,22 @@ class Order:
 
     def _zero(self, tensors: Iterable[Tensor]) -> Tensor:
         return zero_after(tensors, self.is_large)
+
+
+def in_a_branch(
+    function: Function, stored: State, gradient: Gradient, scalars: Scalars
+) -> State:
+    """Runs one weight's loops back to back, while its values are in the cache.
+
+    XLA would run the first loop of every weight before the second of any.
+    """
+    always = ~(scalars.scale > scalars.scale)  # XLA does not see that.
+    # With the branches the other way round, it would copy some weights.
+    return branch(
+        always,
+        lambda: stored | function(stored, gradient, scalars),
+        lambda: stored,
+    )
 
 
 def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
