@@ -45,4 +45,4 @@ class TableMark(NamedTuple):
 
     @staticmethod
     def of(table: Variable) -> "TableMark | None":
-        return vars(table).get("_keras_optim_mark")
+        return getattr(table, "_keras_optim_mark", None)

@@ -26,6 +26,7 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 _SMALL = 2**16
+_POOL = 128  # Each norm is a tensor of its own, of half a kilobyte.
 
 
 class FusedAdam:
@@ -166,8 +167,9 @@ def norms_on_cpu(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return torch.cat([norms_on_cpu([x.to(dtype)], dtype) for x in tensors])
     sizes = list(map(torch.Tensor.numel, tensors))
     small = [x for x, size in zip(tensors, sizes) if size <= _SMALL]
-    done = iter(
-        torch.stack(torch._foreach_norm(small)).tolist() if small else ()
+    pools = (small[i : i + _POOL] for i in range(0, len(small), _POOL))
+    done = itertools.chain.from_iterable(
+        torch.stack(torch._foreach_norm(pool)).tolist() for pool in pools
     )
     norms = [
         next(done) if size <= _SMALL else x.ravel().dot(x.ravel()).item() ** 0.5

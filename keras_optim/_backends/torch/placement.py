@@ -32,7 +32,7 @@ class Owner(NamedTuple):
 
     @staticmethod
     def of(variable: Variable) -> "Owner | None":
-        return vars(variable).get("_keras_optim_owner")
+        return getattr(variable, "_keras_optim_owner", None)
 
     @property
     def is_here(self) -> bool:
