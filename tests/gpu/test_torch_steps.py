@@ -17,6 +17,7 @@ from tests.references.step import train
 
 pytestmark = pytest.mark.backend("torch")
 SHAPES = [(8, 12), (8, 12), (12, 8), (3,)]
+ALL_OPTIONS = {"global_clipnorm": 1.0, "use_ema": True, "state_dtype": "sfp8"}
 both = pytest.mark.parametrize("name", ["AdamW", "Muon"])
 
 
@@ -36,11 +37,12 @@ def cost_of_step(gpu, run, grads):
     ("name", "options"),
     [
         ("AdamW", {}),
-        ("AdamW", {"global_clipnorm": 1.0, "use_ema": True}),
-        ("AdamW", {"state_dtype": "sfp8"}),
+        ("AdamW", ALL_OPTIONS),
         ("SGD", {}),
-        ("Muon", {"global_clipnorm": 1.0, "use_ema": True}),
-        ("Muon", {"normuon": True, "state_dtype": "sfp8"}),
+        ("SGD", ALL_OPTIONS | {"momentum": 0.9}),
+        ("Muon", {}),
+        ("Muon", ALL_OPTIONS),
+        ("Muon", ALL_OPTIONS | {"normuon": True}),
     ],
 )
 def test_launches_do_not_grow_with_the_weights(name, options, gpu, monkeypatch):
