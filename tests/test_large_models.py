@@ -1,5 +1,6 @@
 """What changes once a model is larger than a chunk, and what must not."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -69,6 +70,34 @@ def test_the_order_of_writes_changes_no_result(name, options, side, chunks_of):
     chunks_of(96 * 96)
     run = Run(make(name, **options), weights).steps(series)
     assert_close(run.updates, plain.updates)
+
+
+class LooseRule(keras_optim.rules.Rule):
+    """Returns a number for its clock, and its slot in another type."""
+
+    scope = "entry"
+    clock = {"gain": 0.0}
+
+    def slots(self, view):
+        return {"latest": keras_optim.rules.Slot("signed")}
+
+    def tick(self, clock, hyper):
+        return {"gain": 2}
+
+    def update(self, weight, gradient, state, hyper, view):
+        latest = keras.ops.cast(gradient, "float16")
+        return hyper.gain * gradient, {"latest": latest}
+
+
+def test_a_rule_s_results_may_have_other_types_than_its_state(chunks_of):
+    @keras_optim.rules.register("loose", LooseRule)
+    class Loose(keras_optim.rules.Optimizer):
+        pass
+
+    chunks_of(96 * 96)
+    weights, grads = (normal([(96, 96)] * 3, seed) for seed in (0, 1))
+    run = Run(Loose(0.1), weights).step(grads)
+    assert_close(run.updates, [-2 * g for g in grads])
 
 
 @pytest.mark.parametrize("size", [1.0, 1e30])

@@ -158,13 +158,17 @@ def in_a_branch(
 
     XLA would run the first loop of every weight before the second of any.
     """
+
+    def run() -> State:
+        new = stored | function(stored, gradient, scalars)
+        return {
+            key: ops.convert_to_tensor(new[key], dtype_of(old))
+            for key, old in stored.items()
+        }
+
     always = ~(scalars.scale > scalars.scale)  # XLA does not see that.
     # With the branches the other way round, it would copy some weights.
-    return branch(
-        always,
-        lambda: stored | function(stored, gradient, scalars),
-        lambda: stored,
-    )
+    return branch(always, run, lambda: stored)
 
 
 def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
