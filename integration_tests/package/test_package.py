@@ -1,5 +1,6 @@
-"""The built package, outside the checkout: JAX alone, and the oldest Keras."""
+"""The built package, outside the checkout."""
 
+import math
 import os
 import re
 import shutil
@@ -23,12 +24,12 @@ assert losses[-1] < losses[0] / 4, losses
 """
 
 
-def run(*command, cwd):
+def run(*command, cwd, backend="jax"):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     result = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
-        env=environment | {"KERAS_BACKEND": "jax"},
+        env=environment | {"KERAS_BACKEND": backend},
         capture_output=True,
         text=True,
     )
@@ -58,12 +59,18 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def python(source, tmp_path_factory):
-    """Runs the Python of a new environment that has the wheel installed."""
-    home = tmp_path_factory.mktemp("home")
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", home, cwd=source)
-    (wheel,) = home.glob("*.whl")
+def wheel(source, tmp_path_factory):
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", dist, cwd=source)
+    (wheel,) = dist.glob("*.whl")
     assert "keras_optim/py.typed" in zipfile.ZipFile(wheel).namelist()
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def python(wheel, tmp_path_factory):
+    """Runs a new environment's Python: the wheel, JAX and the oldest Keras."""
+    home = tmp_path_factory.mktemp("home")
     run(sys.executable, "-m", "venv", "venv", cwd=home)
     shutil.copytree(ROOT / "examples", home / "examples")
 
@@ -97,6 +104,23 @@ def test_the_readme_s_code(python):
 def test_the_demo(python):
     output = python("-m", "examples.demo", "--steps", 16)
     assert "Fast path: XLA" in output and "AdamW: validation loss" in output
+
+
+@pytest.mark.parametrize(
+    "backend, path", [("tensorflow", "XLA"), ("torch", "torch on cpu")]
+)
+def test_the_demo_on_the_other_backends(wheel, tmp_path, backend, path):
+    def python(*arguments):
+        return run(sys.executable, *arguments, cwd=tmp_path, backend=backend)
+
+    python("-m", "pip", "install", "--no-deps", "--target", ".", wheel)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    origin = python("-c", "import keras_optim; print(keras_optim.__file__)")
+    assert origin.startswith(str(tmp_path))
+    output = python("-m", "examples.demo", "--steps", 16)
+    assert f"Fast path: {path}" in output
+    losses = re.findall(r"validation loss (\S+)", output)
+    assert [float(x) < math.log(256) for x in losses] == [True, True]
 
 
 def test_the_two_tower_example(python):
