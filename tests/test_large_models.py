@@ -96,7 +96,7 @@ def test_a_rule_s_results_may_have_other_types_than_its_state(chunks_of):
 
     chunks_of(96 * 96)
     weights, grads = (normal([(96, 96)] * 3, seed) for seed in (0, 1))
-    run = Run(Loose(0.1), weights).step(grads)
+    run = Run(Loose(learning_rate=0.1), weights).step(grads)
     assert_close(run.updates, [-2 * g for g in grads])
 
 

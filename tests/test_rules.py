@@ -234,6 +234,12 @@ def test_a_class_without_a_rule_is_refused():
         type("Bare", (rules.Optimizer,), {})(learning_rate=0.1)
 
 
+def test_a_rate_in_the_place_of_the_name_is_explained():
+    bare = type("Bare", (rules.Optimizer,), {})
+    with pytest.raises(ValueError, match=r"name.*`learning_rate=`.*0\.1"):
+        rules.register("bare", LarsRule)(bare)(0.1)
+
+
 def test_a_saved_rule_that_is_not_registered_is_named():
     config = Run(SGD(), [np.ones(3)]).optimizer.get_config()
     config["resolved_routing"]["routes"][0]["rule"] = "gone"

@@ -88,6 +88,9 @@ class Optimizer(Reporting):
                 "never called here: all weights are updated together. Write "
                 "its arithmetic as a rule, with `keras_optim.rules`."
             )
+        if not isinstance(name, str | None):
+            wanted = "a string (pass a rate as `learning_rate=`)"
+            raise checks.invalid("name", wanted, name)
         model = arguments.pop("model", None)
         if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
             raise checks.invalid("model", "a Keras model or layer", model)
