@@ -73,31 +73,46 @@ def test_the_order_of_writes_changes_no_result(name, options, side, chunks_of):
 
 
 class LooseRule(keras_optim.rules.Rule):
-    """Returns a number for its clock, and its slot in another type."""
+    """Returns numbers for its clock, and its tensors in another type."""
 
     scope = "entry"
-    clock = {"gain": 0.0}
+    clock = {"gain": 0.0, "bonus": 0.0}
 
     def slots(self, view):
         return {"latest": keras_optim.rules.Slot("signed")}
 
     def tick(self, clock, hyper):
-        return {"gain": 2}
+        total = clock["gain"] + clock["bonus"]
+        return {"gain": 2, "bonus": np.float32(1), "total": total}
 
     def update(self, weight, gradient, state, hyper, view):
         latest = keras.ops.cast(gradient, "float16")
-        return hyper.gain * gradient, {"latest": latest}
+        return (1 + hyper.total) * gradient, {"latest": latest}
+
+    def project(self, weight, state, hyper, view):
+        return keras.ops.cast(weight, "float16")
 
 
-def test_a_rule_s_results_may_have_other_types_than_its_state(chunks_of):
-    @keras_optim.rules.register("loose", LooseRule)
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("shared_clock", [True, False])
+def test_a_rule_s_results_may_have_other_types_than_its_state(
+    shared_clock, fast_path, chunks_of
+):
+    rule = type("Clocked", (LooseRule,), {"shared_clock": shared_clock})
+
+    @keras_optim.rules.register("loose", rule)
     class Loose(keras_optim.rules.Optimizer):
         pass
 
     chunks_of(96 * 96)
-    weights, grads = (normal([(96, 96)] * 3, seed) for seed in (0, 1))
-    run = Run(Loose(learning_rate=0.1), weights).step(grads)
-    assert_close(run.updates, [-2 * g for g in grads])
+    # Small whole numbers are exact in float16.
+    weights, grads = (
+        [np.round(4 * x) for x in normal([(96, 96)] * 3, seed)]
+        for seed in (0, 1)
+    )
+    optimizer = Loose(learning_rate=0.1, fast_path=fast_path)
+    run = Run(optimizer, weights).steps([grads, grads])
+    assert_close(run.updates, [-(1 + 4) * g for g in grads])
 
 
 @pytest.mark.parametrize("size", [1.0, 1e30])

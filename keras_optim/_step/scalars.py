@@ -10,11 +10,11 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_optim._contracts.kernel import Scalars
-from keras_optim._contracts.rule import Hypers
 from keras_optim._routing.group import key_of
 from keras_optim._state.bucket import Rates
 from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
+from keras_optim._step import clocks
 from keras_optim._step import decide
 from keras_optim._tensors import cast
 from keras_optim._tensors import is_exactly
@@ -87,7 +87,7 @@ def example(parameter: Parameter, config: StepConfig) -> Scalars:
     hyper = recipe.hypers(values)
     if recipe.rule.shared_clock:
         clock = {name: half() for name in recipe.rule.clock}
-        hyper |= recipe.rule.tick(clock, Hypers(hyper))
+        hyper |= clocks.tick(recipe.rule, clock, hyper)
     if config.clip:
         values[config.clip] = half()
     decision = Decision(

@@ -17,7 +17,6 @@ from keras_optim._contracts.backend import Backend
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Kernel
-from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.store import Store
 from keras_optim._state import statistics
 from keras_optim._state.bucket import Rates
@@ -26,6 +25,7 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._step import accumulate
 from keras_optim._step import average
 from keras_optim._step import clip
+from keras_optim._step import clocks
 from keras_optim._step import decide
 from keras_optim._step import limits
 from keras_optim._step import measure
@@ -35,7 +35,6 @@ from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.passes import Pass
 from keras_optim._step.scalars import Decision
 from keras_optim._step.update import Update
-from keras_optim._step.update import restarted
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import times
@@ -328,8 +327,8 @@ class Step:
             hypers[name] = recipe.hypers(values)
             if recipe.rule.shared_clock:
                 now = {key: store.read(v) for key, v in recipe.clock.items()}
-                now = restarted(recipe.rule, now, number)
-                hypers[name] |= recipe.rule.tick(now, Hypers(hypers[name]))
+                now = clocks.restarted(recipe.rule, now, number)
+                hypers[name] |= clocks.tick(recipe.rule, now, hypers[name])
         return hypers
 
     def _clipped(

@@ -10,7 +10,6 @@ from keras_optim._compression import dithering
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.rule import Scope
 from keras_optim._contracts.view import MatrixView
 from keras_optim._state import formats
@@ -21,13 +20,13 @@ from keras_optim._state.keys import WEIGHT
 from keras_optim._step import accumulate
 from keras_optim._step import average
 from keras_optim._step import clip
+from keras_optim._step import clocks
 from keras_optim._step import sparse
 from keras_optim._step.passes import Pass
 from keras_optim._tensors import cast
 from keras_optim._tensors import fits
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import shape_of
-from keras_optim._types import Scalar
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -112,9 +111,10 @@ class Update(Pass):
         new = {}
         if parameter.clock:
             now = {name: stored[key] for name, key in parameter.clock.items()}
-            now = restarted(parameter.rule, now, scalars.number)
-            values = values | parameter.rule.tick(now, Hypers(values))
-            new = {key: values[name] for name, key in parameter.clock.items()}
+            now = clocks.restarted(parameter.rule, now, scalars.number)
+            values = values | clocks.tick(parameter.rule, now, values)
+            for name, key in parameter.clock.items():
+                new[key] = clocks.as_stored(values[name], stored[key])
         if parameter.starts_from_weight:
             new[HAS_STARTED] = ops.ones_like(stored[HAS_STARTED])
         return Hypers(values), new
@@ -204,14 +204,3 @@ class Update(Pass):
         for format_ in self.slots.values():
             yield from format_.keys
         yield from (*self.parameter.clock.values(), HAS_STARTED)
-
-
-def restarted(rule: Rule, clock: State, number: Scalar) -> State:
-    """As in Keras, setting `iterations` to 0 starts bias correction anew."""
-    if isinstance(number, int) and number != 1:
-        return clock
-    is_first = ops.convert_to_tensor(number == 1)
-    return {
-        name: ops.where(is_first, ops.zeros_like(x) + rule.clock[name], x)
-        for name, x in clock.items()
-    }
