@@ -255,5 +255,5 @@ def test_the_package_s_own_optimizers_pass_the_check():
 def test_once_changes_no_value(dtype):
     values = np.array([-0.0, 1 / 3, -3e38, 2e-38, np.inf, -np.inf], dtype)
     with float64_enabled():
-        result = array(rules.once(ops.convert_to_tensor(values)))
+        result = array(rules.once(ops.convert_to_tensor(values, dtype)))
     assert result.astype(dtype).tobytes() == values.tobytes()
