@@ -20,7 +20,7 @@ def restarted(rule: Rule, clock: State, number: Scalar) -> State:
         return clock
     is_first = ops.convert_to_tensor(number == 1)
     return {
-        name: ops.where(is_first, ops.zeros_like(x) + rule.clock[name], x)
+        name: ops.where(is_first, as_stored(rule.clock[name], x), x)
         for name, x in clock.items()
     }
 
@@ -34,7 +34,7 @@ def tick(rule: Rule, clock: State, hyper: Mapping[str, Scalar]) -> State:
 
 
 def as_stored(new: Scalar, old: Tensor) -> Tensor:
-    """A tick may give a plain number, which no kernel can store."""
+    """`new` as a tensor like `old`: no kernel can store a plain number."""
     if isinstance(new, float | int):
         return ops.zeros_like(old) + float(new)
     return cast(new, dtype_of(old))
