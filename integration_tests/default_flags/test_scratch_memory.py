@@ -11,6 +11,11 @@ import keras_optim
 from keras_optim import rules
 from keras_optim._backends import BACKEND
 from tests.cases import EXPORTED
+from tests.helpers import Run
+from tests.helpers import assert_close
+from tests.helpers import normal
+from tests.references.rules import sgd
+from tests.references.step import train
 
 pytestmark = pytest.mark.backend("jax")
 SHAPE = (256, 512)
@@ -72,6 +77,21 @@ def test_each_small_weight_is_updated_in_place_in_a_branch(monkeypatch):
     branches = [x.as_text().count(" conditional(") for x in (few, many)]
     assert branches[1] - branches[0] == 3
     assert many.memory_analysis().temp_size_in_bytes < 4 * 96 * 96
+
+
+def test_the_second_pass_for_norms_that_overflow_takes_none():
+    shapes = [(1024, 768), (768, 1024)] * 2
+    step = compiled("AdamW", shapes, "float32", {"global_clipnorm": 1})
+    assert step.memory_analysis().temp_size_in_bytes < 2**16
+
+
+def test_that_pass_keeps_its_factor_inside_the_squares():
+    shapes = [(1024, 768), (96, 96), (96, 96), (96, 96)]
+    gradients = normal(shapes[:3], 1, 1e25) + normal(shapes[3:], 2)
+    options = {"learning_rate": 1.0, "clipnorm": 1.0}
+    run = Run(keras_optim.SGD(**options), normal(shapes, 0, 0.0))
+    run.compiled_step(gradients)
+    assert_close(run.updates, train(sgd, run.start, [gradients], **options))
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ class XlaKernels(Kernels):
         return f"XLA on {self.device}"
 
     def _sum_squares(
-        self, tensors: Sequence[Tensor], dtype: str, scale: float
+        self, tensors: Sequence[Tensor], dtype: str, scale: float = 1.0
     ) -> Tensor:
         """XLA launches a kernel for each sum, but only one for a pool."""
 
