@@ -52,8 +52,22 @@ def _cell(name: str, workload: str) -> dict[str, Any]:
     times = harness.interleave(
         steps, rounds=7 if name == "Muon" else 15, calls=2
     )
+    if (name, workload) == ("AdamW", "deep"):
+        times |= _over_copies(lambda: _contenders(name, workload))
     share = work * times["limit"] / times["ours"]
     return {"ms": times, "share": share, "device": steppers.device_name()}
+
+
+def _over_copies(make: Callable[[], dict[str, Step]]) -> dict[str, float]:
+    """Means of five copies: where small arrays lie moves a time by 10%."""
+    copies = [make() for _ in range(5)]
+    times = harness.interleave(
+        {f"{k} {i}": x for i, c in enumerate(copies) for k, x in c.items()}, 30
+    )
+    return {
+        k: statistics.mean(times[f"{k} {i}"] for i in range(len(copies)))
+        for k in copies[0]
+    }
 
 
 def first_calls(name: str) -> dict[str, float]:
