@@ -35,22 +35,19 @@ def of_each(
         sum_squares: Takes the place of `_sum_squares`.
     """
 
-    def norms(each: Sequence[Tensor]) -> Tensor:
-        return ops.sqrt((sum_squares or _sum_squares)(each, dtype))
+    def norms(scale: float) -> Tensor:
+        return ops.sqrt((sum_squares or _sum_squares)(tensors, dtype, scale))
 
-    direct = norms(tensors)
+    direct = norms(1.0)
     fits = ops.isfinite(direct)
-
-    def again() -> Tensor:
-        # On a CPU, XLA stores a constant or shared factor at a tensor's size.
-        scales = ops.unstack(cast(~fits, dtype) * SHRINK)
-        scaled = [cast(x, dtype) * s for x, s in zip(tensors, scales)]
-        return ops.where(fits, direct, norms(scaled) / SHRINK)
-
-    return cond(ops.all(fits), lambda: direct, again)
+    return cond(
+        ops.all(fits),
+        lambda: direct,
+        lambda: ops.where(fits, direct, norms(SHRINK) / SHRINK),
+    )
 
 
-def squares(x: Tensor, scale: float = 1.0) -> Tensor:
+def squares(x: Tensor, scale: float) -> Tensor:
     if scale != 1:
         # Without the addend, XLA would move the factor out of the square.
         x = x * scale + 2.0**-100
@@ -88,5 +85,5 @@ def normalize_by_peak(stack: Tensor) -> Tensor:
     return stack * (1 / maximum(norm, 1.0))
 
 
-def _sum_squares(tensors: Sequence[Tensor], dtype: str) -> Tensor:
-    return ops.stack([ops.sum(squares(cast(x, dtype))) for x in tensors])
+def _sum_squares(tensors: Sequence[Tensor], dtype: str, scale: float) -> Tensor:
+    return ops.stack([ops.sum(squares(cast(x, dtype), scale)) for x in tensors])

@@ -24,6 +24,7 @@ from keras_optim._step.kernels import PassKernel
 from keras_optim._step.passes import Pass
 from keras_optim._step.update import Update
 from keras_optim._tensors import cast
+from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
 from keras_optim._types import Tensor
 
@@ -99,13 +100,13 @@ class XlaKernels(Kernels):
         return f"XLA on {self.device}"
 
     def _sum_squares(
-        self, tensors: Sequence[Tensor], dtype: str, scale: float = 1.0
+        self, tensors: Sequence[Tensor], dtype: str, scale: float
     ) -> Tensor:
         """XLA launches a kernel for each sum, but only one for a pool."""
 
         @self.trace
         def of_pool(members: Sequence[Tensor]) -> Sequence[Tensor]:
-            each = [norms.squares(cast(x, dtype), scale) for x in members]
+            each = [self._squares(cast(x, dtype), scale) for x in members]
             return self.sum_each(each) if len(each) > 1 else [ops.sum(each[0])]
 
         alike: dict[Any, list[int]] = {}
@@ -119,6 +120,16 @@ class XlaKernels(Kernels):
                 pool = members[start : start + _POOL_LENGTH]
                 sums.update(zip(pool, of_pool([tensors[i] for i in pool])))
         return ops.stack([sums[i] for i in range(len(tensors))])
+
+    def _squares(self, x: Tensor, scale: float) -> Tensor:
+        shape = shape_of(x)
+        is_large = None not in shape and math.prod(shape) > _SMALL
+        if scale == 1 or self.device != "cpu" or not is_large:
+            return norms.squares(x, scale)
+        # XLA would store a constant or shared factor at the tensor's size.
+        factor = ops.convert_to_tensor(scale, dtype_of(x))
+        scaled = x * pacing.after(factor, pacing.zero_after([x], False))
+        return scaled * scaled
 
     @functools.cached_property
     def _traced(self) -> dict[Hashable, Any]:
