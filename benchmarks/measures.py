@@ -45,27 +45,29 @@ def _contenders(name: str, workload: str) -> dict[str, Step]:
 
 
 def _cell(name: str, workload: str) -> dict[str, Any]:
-    steps = _contenders(name, workload)
+    # Where small arrays lie moves a short step's time by 10%.
+    count = 5 if (name, workload) == ("AdamW", "deep") else 1
+    copies = [_contenders(name, workload) for _ in range(count)]
+    steps = copies[0]
     if name == "Muon":
         steps["float32"] = on(workload, keras_optim.Muon(ns_dtype="float32"))
     steps["limit"], work = (_products if name == "Muon" else _traffic)(workload)
-    times = harness.interleave(
-        steps, rounds=7 if name == "Muon" else 15, calls=2
-    )
-    if (name, workload) == ("AdamW", "deep"):
-        times |= _over_copies(lambda: _contenders(name, workload))
+    times = _mean_times(copies, rounds=7 if name == "Muon" else 15)
     share = work * times["limit"] / times["ours"]
     return {"ms": times, "share": share, "device": steppers.device_name()}
 
 
-def _over_copies(make: Callable[[], dict[str, Step]]) -> dict[str, float]:
-    """Means of five copies: where small arrays lie moves a time by 10%."""
-    copies = [make() for _ in range(5)]
+def _mean_times(copies: list[dict[str, Step]], rounds: int) -> dict[str, float]:
+    """Each contender's mean over its copies, all of which take turns."""
     times = harness.interleave(
-        {f"{k} {i}": x for i, c in enumerate(copies) for k, x in c.items()}, 30
+        {f"{k} {i}": x for i, c in enumerate(copies) for k, x in c.items()},
+        rounds,
+        calls=2,
     )
     return {
-        k: statistics.mean(times[f"{k} {i}"] for i in range(len(copies)))
+        k: statistics.mean(
+            times[f"{k} {i}"] for i, c in enumerate(copies) if k in c
+        )
         for k in copies[0]
     }
 
