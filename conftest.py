@@ -15,6 +15,7 @@ import keras  # noqa: E402
 import pytest  # noqa: E402
 
 from benchmarks.steppers import device_name  # noqa: E402
+from keras_optim._backends.loops import sizes  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,3 +56,9 @@ def fresh_keras():
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])
 def fast_path(request):
     return request.param
+
+
+@pytest.fixture
+def every_size_compiles(monkeypatch):
+    for name in ("LARGE_MODEL", "LARGE_SHAPE", "SMALLEST_WEIGHT"):
+        monkeypatch.setattr(sizes, name, 0)

@@ -44,13 +44,12 @@ def operations(run, grads):
 
 
 @pytest.fixture
-def compilations(monkeypatch):
+def compilations(every_size_compiles, monkeypatch):
     """Makes every weight count as large, and lists what Inductor compiles."""
     from keras_optim._backends.torch import inductor
     from keras_optim._backends.torch import kernels
 
-    for name in ("LARGE_WEIGHT", "LARGE_MODEL", "LARGE_SHAPE"):
-        monkeypatch.setattr(kernels, name, 0)
+    monkeypatch.setattr(kernels, "LARGE_WEIGHT", 0)
     made, original = [], inductor.compiled
     monkeypatch.setattr(
         inductor, "compiled", lambda x: made.append(x) or original(x)

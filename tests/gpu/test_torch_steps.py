@@ -79,9 +79,9 @@ def test_launches_do_not_grow_with_the_weights(name, options, gpu, monkeypatch):
 def test_a_small_model_does_not_wait_for_the_device(
     name, options, gpu, monkeypatch
 ):
-    from keras_optim._backends.torch import kernels
+    from keras_optim._backends.loops import sizes
 
-    monkeypatch.setattr(kernels, "LARGE_MODEL", 2**22)
+    monkeypatch.setattr(sizes, "LARGE_MODEL", 2**22)
     case = CASES[name]
     weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 4)
     results = []

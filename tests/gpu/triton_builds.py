@@ -9,7 +9,7 @@ from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
 from keras_optim._backends import BACKEND
-from keras_optim._backends.torch import kernels
+from keras_optim._backends.loops import sizes
 from keras_optim._backends.torch.gpu import orthogonal
 from keras_optim._backends.torch.gpu import proofs
 from keras_optim._backends.torch.gpu import symmetric
@@ -66,7 +66,7 @@ def build_products():
 
 def build_tables():
     BACKEND.device = lambda weight: "gpu"
-    kernels.LARGE_MODEL = 0
+    sizes.LARGE_MODEL = 0
     proofs.prove = orthogonal.prove = lambda program: program
     splits = [Group("w0", splits=3)]
     for optimizer in (

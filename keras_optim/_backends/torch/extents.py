@@ -4,26 +4,17 @@ Each value in it belongs to an entry, to a row or to the whole weight. That is
 all that a kernel needs to know of shapes.
 """
 
-import enum
 import math
 from collections.abc import Iterable
 from typing import Any
 
+from keras_optim._backends.loops.values import Extent
 from keras_optim._backends.torch import operations
 from keras_optim._step.kernels import Unsuited
 from keras_optim._types import Shape
 
 REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 REDUCTIONS |= {"max": "max", "min": "min"}
-
-
-class Extent(enum.IntEnum):
-    """What one number of a value stands for."""
-
-    WEIGHT = 0
-    ROW = 1
-    ENTRY = 2
-    COLUMN = 3  # Only an entry's place within its row is of this kind.
 
 
 class Extents:
@@ -78,13 +69,7 @@ class Extents:
         return Extent.ENTRY
 
     def of_shape(self, shape: Shape) -> Extent:
-        if shape == self.shape:
-            return Extent.ENTRY
-        if math.prod(shape) == 1:
-            return Extent.WEIGHT
-        if shape[:1] == self.shape[:1] == (math.prod(shape),):
-            return Extent.ROW
-        raise Unsuited(f"A tensor of shape {shape} is none of a weight's rows.")
+        return Extent.of_tensor(shape, self.shape)
 
     def _of_place(self, node: Any) -> Extent:
         (source,), shape = node.all_input_nodes, shape_of(node)

@@ -3,7 +3,6 @@
 So the choice is the same after a resume, and so is every rounding.
 """
 
-import collections
 import contextlib
 import functools
 import math
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
+from keras_optim._backends.loops.sizes import Sizes
 from keras_optim._backends.torch import fused
 from keras_optim._backends.torch import in_place
 from keras_optim._backends.torch import inductor
@@ -33,7 +33,6 @@ from keras_optim._state.bucket import Bucket
 from keras_optim._state.bucket import Rates
 from keras_optim._state.bucket import by_view
 from keras_optim._state.bucket import chunked
-from keras_optim._state.bucket import kind_of
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.average import Average
 from keras_optim._step.kernels import Kernels
@@ -50,9 +49,6 @@ from keras_optim._types import Tensor
 
 LARGE_WEIGHT = 2**16
 """On a CPU, a call costs less than a copy of this many values."""
-
-LARGE_MODEL, LARGE_SHAPE = 2**21, 2**19
-"""Compiling takes seconds. It pays from this many values, and of one shape."""
 
 _MIN_STACK, _PADDED_STACK = 3, 2**15
 # The allocator gives larger temporaries back, and faults them in on each step.
@@ -181,12 +177,8 @@ class TorchKernels(Kernels):
         return products.TorchProducts(self.registered.symmetric_product)
 
     @functools.cached_property
-    def is_large(self) -> bool:
-        return sum(p.size for p in self.plan.parameters) >= LARGE_MODEL
-
-    def size_of_alike(self, parameter: Parameter) -> int:
-        """How many values the weights of its shape and kind have together."""
-        return self._sizes[kind_of(parameter), parameter.view]
+    def sizes(self) -> Sizes:
+        return Sizes(self.plan.parameters)
 
     def _fused_adam(self, update: Pass, bucket: Bucket) -> list[Kernel]:
         parameters, alone = (
@@ -244,11 +236,9 @@ class TorchKernels(Kernels):
         is_orthogonal = isinstance(parameter.rule, OrthogonalRule)
         return (
             self.device == "cpu"
-            and self.is_large
+            and self.sizes.pay_to_compile(parameter)
             # Muon's stacks would be cut into single weights.
-            and parameter.size >= LARGE_WEIGHT // (1 if is_orthogonal else 8)
-            and self.size_of_alike(parameter) >= LARGE_SHAPE
-            and parameter.constraint is None
+            and not (is_orthogonal and self._is_small(parameter))
         )
 
     def _program(self, pass_: Pass, is_sparse: bool = False) -> Program | None:
@@ -273,10 +263,3 @@ class TorchKernels(Kernels):
     @functools.cached_property
     def _programs(self) -> dict[Hashable, Program | None]:
         return {}
-
-    @functools.cached_property
-    def _sizes(self) -> collections.Counter[Hashable]:
-        sizes: collections.Counter[Hashable] = collections.Counter()
-        for parameter in self.plan.parameters:
-            sizes[kind_of(parameter), parameter.view] += parameter.size
-        return sizes

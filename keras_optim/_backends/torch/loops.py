@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from keras_optim._backends.loops.source import FLAGS
 from keras_optim._backends.torch import loop_source
 from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch import trials
@@ -19,7 +20,16 @@ from keras_optim._step.passes import Pass
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
-_FLAGS = ("-ftree-loop-vectorize", "-fno-math-errno", "-fwrapv")
+# Given enough weights, each thread takes whole ones, and none waits in between.
+_KERNEL = """
+extern "C" void kernel(int threads, int64_t size, int count, void** table) {
+  int shared = count >= 8 * threads ? count - count % threads : 0;
+  #pragma omp parallel for num_threads(threads) if (shared)
+  for (int i = 0; i < shared; i++) part(1, 0, size, true, table + i, count);
+  for (int i = shared; i < count; i++)
+    part(threads, 0, size, true, table + i, count);
+}
+"""
 _ARGUMENTS = ctypes.c_int, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
 _PROVED_SIZE = 2**16
 
@@ -37,11 +47,14 @@ class Program:
         whole = tracing.trace(self._function(pass_), pass_, specs, cpu)
         # The compiler would not see that two loops work out the same value.
         whole.module.graph = fx_graph_cse(whole.module.graph)
+        if not set(whole.outputs) <= specs.keys():
+            raise Unsuited("A result is not stored.")
+        specs = whole.inputs | {name: specs[name] for name in whole.outputs}
         shape = pass_.parameter.shape
-        source = loop_source.Source(whole, shape, specs, self.is_sparse)
-        self.traced = tracing.Traced(whole.module, source.specs, [])
-        self.written = [source.names.index(name) for name in whole.outputs]
-        self.kernel = compiled(source.text)
+        source = loop_source.source(whole, shape, specs, self.is_sparse)
+        self.traced = tracing.Traced(whole.module, specs, [])
+        self.written = [list(specs).index(name) for name in whole.outputs]
+        self.kernel = compiled(source.text + _KERNEL)
         self.kernel.argtypes = _ARGUMENTS
         self.size = pass_.parameter.size
         self._prove(pass_)
@@ -127,6 +140,6 @@ def compiled(text: str) -> Any:
     # Machines may share the cache, whose key is the text.
     text = f"// {torch.backends.cpu.get_cpu_capability()}\n{text}"
     library = codecache.CppCodeCache.load(
-        text, extra_flags=_FLAGS, needs_vec_isa=False
+        text, extra_flags=FLAGS, needs_vec_isa=False
     )
     return library.kernel

@@ -191,8 +191,8 @@ class GpuKernels(TorchKernels):
     def _suits_table(self, alike: Sequence[Parameter]) -> bool:
         parameter = alike[0]
         return (
-            self.is_large
-            and self.size_of_alike(parameter) >= SMALLEST_TABLE
+            self.sizes.is_large
+            and self.sizes.of_alike(parameter) >= SMALLEST_TABLE
             and len(alike) <= _MAX_TABLE_LENGTH
             and parameter.size > 1
             and parameter.working == "float32"

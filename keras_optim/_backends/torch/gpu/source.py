@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
+from keras_optim._backends.loops.values import Extent
 from keras_optim._backends.torch import extents
 from keras_optim._backends.torch import operations
 from keras_optim._backends.torch import tracing
-from keras_optim._backends.torch.extents import Extent
 from keras_optim._backends.torch.gpu import tiles
 from keras_optim._backends.torch.gpu.language import TRITON
 from keras_optim._contracts.view import MatrixView
