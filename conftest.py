@@ -61,4 +61,4 @@ def fast_path(request):
 @pytest.fixture
 def every_size_compiles(monkeypatch):
     for name in ("LARGE_MODEL", "LARGE_SHAPE", "SMALLEST_WEIGHT"):
-        monkeypatch.setattr(sizes, name, 0)
+        monkeypatch.setattr(sizes, name, 2)

@@ -320,8 +320,13 @@ class Kernels:
     def finish(self, store: Store) -> None:
         """Ends a step, whatever it has done."""
 
-    def attempt(self, what: str, make: Callable[[], _Made]) -> _Made | None:
-        """`make()`, or None with a warning if `what` has ever failed."""
+    def attempt(
+        self, what: str, make: Callable[[], _Made], is_extra: bool = False
+    ) -> _Made | None:
+        """`make()`, or None with a warning if `what` has ever failed.
+
+        Where the fast path is required that raises, unless it `is_extra`.
+        """
         if what in self._failed:
             return None
         try:
@@ -330,7 +335,7 @@ class Kernels:
             return None
         except Exception as error:  # Compilers fail in many ways.
             problem = f"{what} cannot be used ({type(error).__name__}: {error})"
-            if self.is_required:
+            if self.is_required and not is_extra:
                 raise RuntimeError(
                     f"{problem}. Use `fast_path='auto'` to go on without."
                 ) from error

@@ -14,6 +14,7 @@ from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.kernels import JaxKernels
 from keras_optim._backends.jax.lookups import JaxLookups
+from keras_optim._backends.jax.loops.kernels import LoopKernels
 from keras_optim._backends.jax.placement import ShardedPlacement
 from keras_optim._backends.jax.store import JaxStore
 from keras_optim._contracts.backend import Peek
@@ -30,6 +31,9 @@ class JaxBackend(base.Framework):
     lookups = JaxLookups
 
     def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
+        # XLA cannot split a foreign call between devices.
+        if device == "cpu" and len(jax.devices("cpu")) == 1:
+            return LoopKernels
         return JaxKernels
 
     def device(self, weight: Variable) -> str:

@@ -14,7 +14,7 @@ from keras_optim._backends.loops.values import Extent
 from keras_optim._backends.loops.values import Value
 from keras_optim._step.kernels import Unsuited
 
-FLAGS = ("-ftree-loop-vectorize", "-fno-math-errno", "-fwrapv")
+FLAGS = ("-fno-math-errno", "-fwrapv")
 
 _PRELUDE = """\
 #include <stdint.h>

@@ -140,6 +140,6 @@ def compiled(text: str) -> Any:
     # Machines may share the cache, whose key is the text.
     text = f"// {torch.backends.cpu.get_cpu_capability()}\n{text}"
     library = codecache.CppCodeCache.load(
-        text, extra_flags=FLAGS, needs_vec_isa=False
+        text, extra_flags=("-ftree-loop-vectorize", *FLAGS), needs_vec_isa=False
     )
     return library.kernel

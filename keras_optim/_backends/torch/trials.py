@@ -1,22 +1,20 @@
-"""Data on which a generated kernel is tried, and the verdict on it."""
+"""Data on which a generated kernel is tried."""
 
 import math
 
 import torch
 
+from keras_optim._backends.loops import trials
 from keras_optim._backends.torch import tracing
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
-from keras_optim._linalg.newton_schulz import WrongResult
 from keras_optim._state import keys
 from keras_optim._step import scalars as step_scalars
 from keras_optim._step.passes import Pass
+from keras_optim._tensors import dtype_of
 from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Tensor
-
-# A fused multiply-add may tip a value over the edge between two codes.
-_STRAY_SHARE = 2e-3
 
 
 def stored(
@@ -70,13 +68,7 @@ def arguments(pass_: Pass, drawn: State) -> tuple[Gradient, Scalars]:
 
 
 def compare(key: str, actual: Tensor, expected: Tensor) -> None:
-    is_coarse = actual.is_floating_point() and actual.dtype.itemsize == 2
-    tolerance = torch.finfo(actual.dtype).eps if is_coarse else 1e-4
-    is_close = torch.isclose(
-        actual.double(), expected.double(), tolerance, 1e-5, equal_nan=True
+    dtype = dtype_of(actual)
+    trials.compare(
+        key, dtype, actual.double(), expected.double(), torch.isclose
     )
-    strays = int((~is_close).sum())
-    if strays > _STRAY_SHARE * is_close.numel():
-        raise WrongResult(
-            f"{strays} of {is_close.numel()} values of `{key}` are off"
-        )
