@@ -83,9 +83,10 @@ def first_calls(name: str) -> dict[str, float]:
 
 
 def _start_compiler() -> None:
-    """The first compilation of a process pays for that."""
-    weights, gradients = (tensors([(8, 8)], seed) for seed in (0, 1))
-    steppers.keras_step(keras_optim.Muon(), weights, gradients)()
+    """A process's first step loads code, which neither side is to pay for."""
+    for package in (keras_optim, keras.optimizers):
+        weights, gradients = (tensors([(8, 8)], seed) for seed in (0, 1))
+        steppers.keras_step(package.Muon(), weights, gradients)()
 
 
 def _products(workload: str) -> tuple[Step, float]:

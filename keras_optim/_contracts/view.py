@@ -50,22 +50,17 @@ class MatrixView:
         """Shapes one value per row so that it broadcasts over the rows."""
         return vector[(..., *[None] * len(self.row_axes))]
 
-    @functools.cached_property
-    def _output_axes(self) -> tuple[int, ...]:
-        taken = self.input_axes + self.batch_axes
-        return tuple(a for a in range(len(self.shape)) if a not in taken)
-
-    @functools.cached_property
+    @property
     def order(self) -> tuple[int, ...]:
         """The axes as a block has them: batch, input, output."""
-        return self.batch_axes + self.input_axes + self._output_axes
+        return _order(len(self.shape), self.batch_axes + self.input_axes)
 
-    @functools.cached_property
+    @property
     def _in_order(self) -> bool:
         """Whether a piece becomes its block by a reshape alone."""
         return self.order == tuple(range(len(self.shape)))
 
-    @functools.cached_property
+    @property
     def pieces(self) -> list[Shape]:
         """The shapes that `splits` cuts the weight into."""
         return [(*self.shape[:-1], n) for n in self.splits or self.shape[-1:]]
@@ -75,7 +70,8 @@ class MatrixView:
         """`(batch, fan_in, fan_out)` for each piece."""
         if not self.input_axes:
             return ()
-        groups = (self.batch_axes, self.input_axes, self._output_axes)
+        outputs = self.order[len(self.batch_axes + self.input_axes) :]
+        groups = (self.batch_axes, self.input_axes, outputs)
         return tuple(
             tuple(math.prod(piece[a] for a in axes) for axes in groups)
             for piece in self.pieces
@@ -103,6 +99,11 @@ class MatrixView:
             back = [self.order.index(a) for a in range(len(self.shape))]
             pieces = [ops.transpose(piece, back) for piece in pieces]
         return glue(pieces, axis=-1)
+
+
+@functools.cache
+def _order(rank: int, first: tuple[int, ...]) -> tuple[int, ...]:
+    return first + tuple(axis for axis in range(rank) if axis not in first)
 
 
 def cut(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:

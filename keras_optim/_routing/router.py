@@ -85,6 +85,8 @@ class Router:
                 candidates.weights, named, found, fields
             )
         ]
+        views = {route.view: route.view for route in routes}  # One for equals.
+        routes = [dataclasses.replace(x, view=views[x.view]) for x in routes]
         unknown = [
             f"{route.path} {route.view.shape}"
             for route, role in zip(routes, found)

@@ -50,6 +50,12 @@ class Recipe:
     is_split: bool = False
 
 
+@functools.lru_cache
+def _shared(formats: tuple[tuple[str, Format], ...]) -> Mapping[str, Format]:
+    """Weights that are stored alike keep one copy between them."""
+    return dict(formats)
+
+
 class Parameter:
     """One weight and what the step knows about it.
 
@@ -76,7 +82,7 @@ class Parameter:
         self.is_overwritten = route.rule == OVERWRITE
         own_clock = {} if self.rule.shared_clock else self.rule.clock
         self.clock = {name: keys.of_name(name, "clock") for name in own_clock}
-        self.formats = {
+        formats = {
             name: Format.choose(
                 keys.of_name(name, "slot", taken=own_clock),
                 slot,
@@ -87,6 +93,7 @@ class Parameter:
             )
             for name, slot in self.rule.slots(self.view).items()
         }
+        self.formats = _shared(tuple(formats.items()))
         self.state: dict[str, Variable] = {}
 
     @property
