@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 DEMO := .venv-demo-$(KERAS_BACKEND)
-demo_jax := jax
+demo_jax := jax scipy
 demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 

@@ -67,7 +67,7 @@ template <class Task> struct Job {
 };
 
 template <class Task> XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
-  XLA_FFI_Extension_Base* extension = frame->extension_start;
+  auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
     auto* metadata = ((XLA_FFI_Metadata_Extension*) extension)->metadata;
     metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr,
