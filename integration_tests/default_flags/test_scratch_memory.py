@@ -79,7 +79,22 @@ def test_each_small_weight_is_updated_in_place_in_a_branch(monkeypatch):
     assert many.memory_analysis().temp_size_in_bytes < 4 * 96 * 96
 
 
-def test_the_second_pass_for_norms_that_overflow_takes_none():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"global_clipnorm": 1, "use_ema": True},
+        {"state_dtype": "sfp8"},
+        {"gradient_accumulation_steps": 2},
+    ],
+)
+def test_compiled_loops_work_in_place(options):
+    step = compiled("AdamW", [(1024, 768)] * 4, "float32", options)
+    assert "keras_optim_updates" in step.as_text()
+    assert step.memory_analysis().temp_size_in_bytes < 2**16
+
+
+def test_the_second_pass_for_norms_that_overflow_takes_none(monkeypatch):
+    monkeypatch.setenv("CXX", "")
     shapes = [(1024, 768), (768, 1024)] * 2
     step = compiled("AdamW", shapes, "float32", {"global_clipnorm": 1})
     assert step.memory_analysis().temp_size_in_bytes < 2**16

@@ -1,6 +1,7 @@
 """JAX's path for a GPU. On a CPU, Pallas interprets the kernel."""
 
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -79,6 +80,14 @@ def test_a_faulty_kernel_warns_once_and_is_dropped(fault, monkeypatch):
     assert_close(run.updates, train(rules.muon, weights, series, 0.1), 0.02)
     with pytest.raises(RuntimeError, match="cannot be used.*'auto'"):
         Run(Muon(fast_path=True), weights).step(series[0])
+
+
+def test_xla_s_products_serve_a_jax_without_the_kernel_s_backend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    weights, series = normal([(128, 136)], 0), gradient_series([(128, 136)], 2)
+    run = Run(Muon(0.1, weight_decay=0, fast_path=True), weights).steps(series)
+    assert path_of(run.optimizer) == "XLA on gpu, Newton-Schulz in float16"
+    assert_close(run.updates, train(rules.muon, weights, series, 0.1), 0.02)
 
 
 def test_the_kernel_lowers_for_a_gpu():

@@ -1,6 +1,7 @@
 """JAX's kernels."""
 
 import functools
+import importlib.util
 from collections.abc import Sequence
 
 import jax
@@ -67,6 +68,8 @@ class JaxKernels(XlaKernels):
         """Products that use the Pallas kernel, and the side of its tiles."""
 
         def make() -> tuple[GpuProducts, int]:
+            if not importlib.util.find_spec("jax.experimental.pallas.triton"):
+                raise Unsuited("JAX 0.12 has no Triton backend for Pallas.")
             from keras_optim._backends.jax import symmetric
 
             device = jax.local_devices()[0]
