@@ -271,6 +271,24 @@ def test_a_rule_is_written_out_only_if_all_of_it_is_understood(count, function):
 
 
 @looped
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda g: ops.clip(ops.sqrt(g), 0.5, 1.0),
+        lambda g: ops.maximum(ops.sqrt(g), g) - ops.minimum(g, ops.sqrt(g)),
+        lambda g: ops.maximum(g, ops.sqrt(g)) - ops.minimum(ops.sqrt(g), g),
+        lambda g: ops.sign(ops.sqrt(g)),
+    ],
+)
+def test_a_nan_that_a_rule_makes_is_not_hidden(function):
+    weights, grads = normal(SHAPES, 0, 0.0), normal(SHAPES, 1)
+    run = Run(with_rule(function), weights).step(grads)
+    assert calls(run) == 1
+    for update, g in zip(run.updates, grads):
+        np.testing.assert_array_equal(np.isnan(update), g < 0)
+
+
+@looped
 @pytest.mark.parametrize("fault", ["none", "failing", "wrong"])
 def test_xla_steps_in_for_a_compiler_that_is(fault, monkeypatch, recwarn):
     from keras_optim._backends.jax.loops import source

@@ -17,6 +17,9 @@ from keras_optim._step.kernels import Unsuited
 FLAGS = ("-fno-math-errno", "-fwrapv")
 
 _PRELUDE = """\
+#if __GNUC__ >= 12  // It would make a tangle of masks out of chained clamps.
+#pragma GCC optimize("no-thread-jumps")
+#endif
 #include <stdint.h>
 #include <stdlib.h>
 #define INLINE static inline __attribute__((always_inline))

@@ -40,6 +40,8 @@ _FORMS = {
         "sign": "{0} > 0 ? 1.0f : {0} < 0 ? -1.0f : {0}",
     },
 }
+# If the first operand is no NaN, one comparison passes on that of the second.
+_BOUNDS = {"max": "{0} > {1} ? {0} : {1}", "min": "{0} < {1} ? {0} : {1}"}
 _SHIFTS = {"shift_left": "{} << {}", "shift_right_arithmetic": "{} >> {}"}
 _POWERS = {1: "{}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1.0f / {}"}
 _FROM_BFLOAT16 = "bits_as<float>(uint32_t({}) << 16)"
@@ -82,6 +84,7 @@ class _Reader:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.values: dict[Any, Value] = {}
+        self.numbers: set[Value] = set()  # Literals, other than NaN.
 
     def read(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
         if traced.consts:
@@ -107,7 +110,10 @@ class _Reader:
         number = np.asarray(atom.val, atom.aval.dtype)
         bits = number.view(f"u{number.itemsize}")
         text = f"bits_as<{type_}>(uint{8 * number.itemsize}_t({bits}u))"
-        return self._value(type_, Extent.WEIGHT, (), text)
+        value = self._value(type_, Extent.WEIGHT, (), text)
+        if not np.isnan(number):
+            self.numbers.add(value)
+        return value
 
     def _result(self, equation: Any, operands: list[Value]) -> Value:
         name, aval = equation.primitive.name, equation.outvars[0].aval
@@ -120,6 +126,8 @@ class _Reader:
         if name in ("reshape", "broadcast_in_dim", "squeeze", "copy"):
             if not self._keeps_places(equation, operands[0].extent):
                 raise _refusal(equation)
+            return operands[0]
+        if name == "convert_element_type" and operands[0].type == _type(aval):
             return operands[0]
         if name in _REDUCTIONS:
             row = tuple(range(1, len(self.shape)))
@@ -134,6 +142,8 @@ class _Reader:
         form = _form(equation, operands[0].type, _type(aval))
         if not (form and self._fits(extent, aval.shape)):
             raise _refusal(equation)
+        if name in _BOUNDS and operands[0] in self.numbers:
+            form = _BOUNDS[name]
         text = form.format(*(x.name for x in operands))
         return self._value(_type(aval), extent, operands, text)
 
@@ -204,8 +214,6 @@ def _form(equation: Any, old: str, new: str) -> str | None:
 
 
 def _conversion(old: str, new: str) -> str | None:
-    if old == new:
-        return "{}"
     if "uint16_t" in (old, new):
         forms = {("uint16_t", "float"): _FROM_BFLOAT16}
         return (forms | {("float", "uint16_t"): _TO_BFLOAT16}).get((old, new))
