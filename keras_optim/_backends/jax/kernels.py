@@ -69,7 +69,7 @@ class JaxKernels(XlaKernels):
 
         def make() -> tuple[GpuProducts, int]:
             if not importlib.util.find_spec("jax.experimental.pallas.triton"):
-                raise Unsuited("JAX 0.12 has no Triton backend for Pallas.")
+                raise Unsuited("This JAX has no Triton backend for Pallas.")
             from keras_optim._backends.jax import symmetric
 
             device = jax.local_devices()[0]
