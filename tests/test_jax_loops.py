@@ -103,6 +103,18 @@ def test_they_store_what_the_plain_rule_does(options):
 
 
 @looped
+def test_groups_share_the_loops_and_keep_their_rates():
+    groups = [keras_optim.Group("w0", learning_rate_scale=0.5)]
+    weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 2)
+    fast, plain = (
+        Run(make("AdamW", groups=groups, fast_path=x), weights).steps(series)
+        for x in (True, False)
+    )
+    assert calls(fast) == 2
+    assert_close(fast.updates, plain.updates)
+
+
+@looped
 @pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "RowwiseAdagrad"])
 def test_threads_share_the_pieces_of_large_weights(name):
     """Every piece must still see that Schedule-Free has not started."""
@@ -223,7 +235,7 @@ def test_the_step_can_be_transformed(how):
     assert_close(*results)
 
 
-def with_rule(function, fast_path=True):
+def with_rule(function):
     class Rule(keras_optim.rules.Rule):
         scope = "row"
 
@@ -237,7 +249,7 @@ def with_rule(function, fast_path=True):
     class Odd(keras_optim.rules.Optimizer):
         pass
 
-    return Odd(learning_rate=1.0, fast_path=fast_path)
+    return Odd(learning_rate=1.0, fast_path=True)
 
 
 @looped

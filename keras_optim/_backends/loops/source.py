@@ -1,8 +1,9 @@
 """Writes a pass as C++ that goes through a weight row by row.
 
 A row takes one vectorised loop, and one more after each reduction over it.
-What a later loop needs waits in the cache. Inductor would go through the whole
-weight again, and XLA does so for each result.
+What a later loop needs waits in the cache. XLA would go through the whole
+weight again for each result. Inductor would after each reduction, and it stalls
+on every load or store of 8-bit codes.
 """
 
 from collections.abc import Iterable

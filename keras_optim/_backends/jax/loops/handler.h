@@ -1,5 +1,5 @@
 // Runs a `Task` for XLA, in pieces, on XLA's own threads. A task is made from
-// the call's frame, and has `pieces`, `run(piece)` and `finish()`.
+// the call's frame, and has `size`, `pieces`, `run(piece)` and `finish()`.
 
 #include "xla/ffi/api/c_api.h"
 

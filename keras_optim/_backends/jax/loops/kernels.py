@@ -92,7 +92,7 @@ class LoopKernels(JaxKernels):
 
     def _program(self, update: Update) -> updates.Program | None:
         parameter = update.parameter
-        key = update.kind, parameter.view, Rates.of(parameter)
+        key = update.kind, parameter.view
         if key not in self._programs and self._pays(parameter):
             self._programs[key] = self._compile(lambda: updates.Program(update))
         return self._programs.get(key)

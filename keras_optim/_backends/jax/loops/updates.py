@@ -38,6 +38,7 @@ class Program:
     def __init__(self, update: Update) -> None:
         command, self.update = compiler.find(), update
         self.own, self.shared = map(_Form, _arguments(update))
+        # `updates.h` takes the size from the first result.
         self.keys = sorted(update.keys, key=lambda key: key != WEIGHT)
         places, _ = self.own.structure.unflatten(range(len(self.own.specs)))
         self.written = [places[key] for key in self.keys]
