@@ -14,9 +14,9 @@ from examples import staged_finetuning
 from integration_tests import processes
 from keras_optim._backends import registry
 from tests.cases import EXPORTED
+from tests.contract.test_compatibility import is_callable
+from tests.contract.test_compatibility import public_objects
 from tests.helpers import BACKEND
-from tests.test_compatibility import is_callable
-from tests.test_compatibility import public_objects
 
 PAGES = [
     *sorted(processes.ROOT.glob("docs/*.md")),

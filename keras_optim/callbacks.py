@@ -1,7 +1,7 @@
 """Keras callbacks."""
 
-from keras_optim._api.averaged_callback import AveragedWeights
-from keras_optim._api.monitor import OptimizerMonitor
-from keras_optim._api.qk_clip import QKClip
+from keras_optim._addons.averaged_callback import AveragedWeights
+from keras_optim._addons.monitor import OptimizerMonitor
+from keras_optim._addons.qk_clip import QKClip
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "QKClip"]

@@ -1,12 +1,12 @@
 """Write an optimizer of your own. The package's own use only these names."""
 
 from keras_optim import _checks as checks
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.arguments import passed
-from keras_optim._api.contract import check
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._api.registration import register
+from keras_optim._addons.contract import check
+from keras_optim._arguments.arguments import Hyper
+from keras_optim._arguments.arguments import Option
+from keras_optim._arguments.arguments import passed
+from keras_optim._arguments.registration import register
+from keras_optim._base.optimizer import Optimizer
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Options
 from keras_optim._contracts.rule import OrthogonalRule

@@ -10,7 +10,7 @@ from keras.optimizers.schedules import PolynomialDecay
 from keras.optimizers.schedules import deserialize
 from keras.optimizers.schedules import serialize
 
-from keras_optim._api.stable_decay import WarmupStableDecay
+from keras_optim._addons.stable_decay import WarmupStableDecay
 
 __all__ = [
     "CosineDecay",

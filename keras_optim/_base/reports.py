@@ -4,12 +4,12 @@ import operator
 import warnings
 from typing import Any
 
-from keras_optim._api import diagnosis
-from keras_optim._api import summary
-from keras_optim._api.configs import Seen
-from keras_optim._api.saving import Saveable
-from keras_optim._api.steps import Steps
 from keras_optim._backends import BACKEND
+from keras_optim._base import diagnosis
+from keras_optim._base import summary
+from keras_optim._base.configs import Seen
+from keras_optim._base.saving import Saveable
+from keras_optim._base.steps import Steps
 from keras_optim._routing.route import Record
 from keras_optim._routing.route import Route
 from keras_optim._step.scalars import of_groups

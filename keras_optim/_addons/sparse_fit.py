@@ -10,9 +10,9 @@ from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._api.wrapper import LossScaleOptimizer
+from keras_optim._addons.wrapper import LossScaleOptimizer
 from keras_optim._backends import BACKEND
+from keras_optim._base.optimizer import Optimizer
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._types import Variable
 

@@ -10,18 +10,18 @@ from typing import Any
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._api import arguments as settings
-from keras_optim._api import averaging
-from keras_optim._api import building
-from keras_optim._api import groups as named_groups
-from keras_optim._api import recipes
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
-from keras_optim._api.configs import Seen
-from keras_optim._api.reports import Reporting
-from keras_optim._api.sources import CLIPS
-from keras_optim._api.steps import Steps
+from keras_optim._arguments import arguments as settings
+from keras_optim._arguments import groups as named_groups
+from keras_optim._arguments import recipes
+from keras_optim._arguments.arguments import Hyper
+from keras_optim._arguments.arguments import Option
+from keras_optim._arguments.sources import CLIPS
 from keras_optim._backends import BACKEND
+from keras_optim._base import averaging
+from keras_optim._base import building
+from keras_optim._base.configs import Seen
+from keras_optim._base.reports import Reporting
+from keras_optim._base.steps import Steps
 from keras_optim._contracts.rule import RULES
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.selection import Selection

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._api.optimizer import given_skip
 from keras_optim._backends import BACKEND
+from keras_optim._base.optimizer import Optimizer
+from keras_optim._base.optimizer import given_skip
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_optim._api import arguments
-from keras_optim._api.recipes import RuleHost
-from keras_optim._api.sources import Settings
-from keras_optim._api.steps import Steps
+from keras_optim._arguments import arguments
+from keras_optim._arguments.recipes import RuleHost
+from keras_optim._arguments.sources import Settings
 from keras_optim._backends import BACKEND
+from keras_optim._base.steps import Steps
 from keras_optim._routing.route import Route
 from keras_optim._routing.router import FALLBACK
 from keras_optim._routing.router import Router

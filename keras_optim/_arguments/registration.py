@@ -9,8 +9,8 @@ from typing import get_args
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._api.recipes import OPTIMIZERS
+from keras_optim._arguments.recipes import OPTIMIZERS
+from keras_optim._base.optimizer import Optimizer
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.rule import Scope

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optim._api import building
-from keras_optim._api.building import precision
-from keras_optim._api.sources import CLIPS
-from keras_optim._api.sources import Settings
-from keras_optim._api.sources import Source
+from keras_optim._arguments.sources import CLIPS
+from keras_optim._arguments.sources import Settings
+from keras_optim._arguments.sources import Source
 from keras_optim._backends import BACKEND
 from keras_optim._backends.base import Runner
+from keras_optim._base import building
+from keras_optim._base.building import precision
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._state.parameter import Parameter

@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
-from keras_optim._api import diagnosis
-from keras_optim._api import finding
-from keras_optim._api import plots
-from keras_optim._api.optimizer import Optimizer
-from keras_optim._api.reports import WRAPPER_SKIPS
-from keras_optim._api.wrapper import LossScaleOptimizer
+from keras_optim._addons import finding
+from keras_optim._addons import plots
+from keras_optim._addons.wrapper import LossScaleOptimizer
+from keras_optim._base import diagnosis
+from keras_optim._base.optimizer import Optimizer
+from keras_optim._base.reports import WRAPPER_SKIPS
 from keras_optim._tensors import to_numpy
 
 Logs = dict[str, Any] | None

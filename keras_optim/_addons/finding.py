@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_optim import _keras_internals as internals
-from keras_optim._api.optimizer import Optimizer
+from keras_optim._base.optimizer import Optimizer
 
 
 def on_model(model: keras.Model) -> list[Any]:

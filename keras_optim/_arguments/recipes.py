@@ -10,10 +10,10 @@ from typing import ClassVar
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._api import arguments
-from keras_optim._api.arguments import Argument
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.sources import Source
+from keras_optim._arguments import arguments
+from keras_optim._arguments.arguments import Argument
+from keras_optim._arguments.arguments import Hyper
+from keras_optim._arguments.sources import Source
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Rule
 from keras_optim._routing.group import Group

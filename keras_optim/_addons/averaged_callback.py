@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_optim._api import averaging
-from keras_optim._api import building
-from keras_optim._api import finding
-from keras_optim._api.optimizer import Optimizer
+from keras_optim._addons import finding
 from keras_optim._backends import BACKEND
+from keras_optim._base import averaging
+from keras_optim._base import building
+from keras_optim._base.optimizer import Optimizer
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.parameter import Parameter
 from keras_optim._tensors import cast

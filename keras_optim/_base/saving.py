@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from keras_optim import _keras_internals as internals
-from keras_optim._api import building
-from keras_optim._api.configs import Configurable
-from keras_optim._api.configs import Seen
 from keras_optim._backends import BACKEND
+from keras_optim._base import building
+from keras_optim._base.configs import Configurable
+from keras_optim._base.configs import Seen
 from keras_optim._saving import checkpoint
 from keras_optim._saving import keras_checkpoint
 from keras_optim._saving import restoring

@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim._api import arguments as settings
-from keras_optim._api.optimizer import Optimizer
+from keras_optim._arguments import arguments as settings
+from keras_optim._base.optimizer import Optimizer
 from tests import fixtures
 from tests.fixtures import checkpoints
 from tests.helpers import assert_close
 from tests.helpers import assert_same
 from tests.helpers import saved_state
 
-LISTING = pathlib.Path(__file__).with_name("public_interface.txt")
+LISTING = pathlib.Path(__file__).parents[1] / "public_interface.txt"
 MODULES = ["callbacks", "rules", "schedules", "sfp"]
 METHODS = [
     "apply",

@@ -16,14 +16,14 @@ import numpy as np
 
 from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
-from keras_optim._api.sources import CLIPS
-from keras_optim._api.sources import Schedule
-from keras_optim._api.sources import Settings
-from keras_optim._api.sources import Source
-from keras_optim._api.sources import is_off
-from keras_optim._api.sources import number_in
-from keras_optim._api.sources import schedule_in_the_way
-from keras_optim._api.sources import too_late
+from keras_optim._arguments.sources import CLIPS
+from keras_optim._arguments.sources import Schedule
+from keras_optim._arguments.sources import Settings
+from keras_optim._arguments.sources import Source
+from keras_optim._arguments.sources import is_off
+from keras_optim._arguments.sources import number_in
+from keras_optim._arguments.sources import schedule_in_the_way
+from keras_optim._arguments.sources import too_late
 from keras_optim._backends import BACKEND
 
 

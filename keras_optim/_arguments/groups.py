@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_optim import _checks as checks
-from keras_optim._api.arguments import Host
-from keras_optim._api.arguments import Hyper
-from keras_optim._api.arguments import Option
+from keras_optim._arguments.arguments import Host
+from keras_optim._arguments.arguments import Hyper
+from keras_optim._arguments.arguments import Option
 from keras_optim._backends import BACKEND
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.group import Group

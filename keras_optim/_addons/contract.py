@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim._api.optimizer import Optimizer
+from keras_optim._base.optimizer import Optimizer
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._state.statistics import Statistics

@@ -1,0 +1,1 @@
+"""What users add around an optimizer: callbacks, a loss scale, checks."""

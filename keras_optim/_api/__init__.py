@@ -1,1 +1,0 @@
-"""The Keras class, its arguments, and what reports on it."""

@@ -1,0 +1,1 @@
+"""An optimizer's arguments, and how groups and rules get them."""

@@ -1,0 +1,1 @@
+"""The `Optimizer` class, and its helpers."""
