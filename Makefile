@@ -24,8 +24,11 @@ FLAGS_tensorflow := --xla_backend_optimization_level=0 \
 	--xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
-# In halves, by the first letter of the files.
-CHECK := check-a-k check-l-z
+# Tests run in two halves: TensorFlow crashes once a process has compiled too much.
+FIRST := tests/contract tests/step tests/addons tests/arguments tests/base
+HALF_first := $(FIRST)
+HALF_second := tests $(FIRST:%=--ignore %)
+CHECK := check-first check-second
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
@@ -38,7 +41,7 @@ check: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --output-sync lint $(CHECK)
 
 $(CHECK): check-%: .venv/ready
-	KERAS_BACKEND=torch $(PYTEST) tests/test_[$*]*.py -m "not slow"
+	KERAS_BACKEND=torch $(PYTEST) $(HALF_$*) --ignore tests/gpu -m "not slow"
 
 # In the environment that is active, which has the GPU's builds and pytest.
 gpu:
@@ -62,11 +65,9 @@ format: .venv/ready
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# In two halves: TensorFlow crashes once a process has compiled too much.
 $(UNIT): unit-%: .venv/ready
-	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
-		$(PYTEST) tests --ignore-glob 'tests/test_[l-z]*.py'
-	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) tests/test_[l-z]*.py
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) $(HALF_first)
+	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" $(PYTEST) $(HALF_second)
 
 $(INTEGRATION): integration-%: .venv/ready
 	KERAS_BACKEND=$* XLA_FLAGS="$(FLAGS_$*)" \
@@ -88,7 +89,7 @@ hub: .venv-hub/ready
 oldest: .venv-oldest/ready
 	for backend in tensorflow torch; do \
 		KERAS_BACKEND=$$backend PYTHONPATH=.venv-oldest \
-		$(PYTEST) tests/test_compatibility.py tests/test_routing.py || exit 1; \
+		$(PYTEST) tests/contract/test_compatibility.py tests/routing || exit 1; \
 	done
 
 docs: .venv/ready

@@ -11,8 +11,8 @@ from keras_optim import schedules
 from keras_optim import sfp
 from keras_optim._addons.sparse_fit import use_sparse_gradients
 from keras_optim._addons.wrapper import LossScaleOptimizer
-from keras_optim._arguments.registration import get
 from keras_optim._backends.registry import register_fast_path
+from keras_optim._base.registration import get
 from keras_optim._optimizers.adadelta import Adadelta
 from keras_optim._optimizers.adafactor import Adafactor
 from keras_optim._optimizers.adagrad import Adagrad

@@ -46,7 +46,7 @@ def to_numpy(x: Any) -> np.ndarray:
     return ops.convert_to_numpy(x)
 
 
-def working_dtype(dtype: str) -> str:
+def compute_dtype_of(dtype: str) -> str:
     """The type in which arithmetic on a weight of `dtype` is done."""
     return "float64" if dtype == "float64" else "float32"
 
@@ -89,23 +89,6 @@ def saturate(x: Tensor) -> Tensor:
     """
     largest = 1e300 if dtype_of(x) == "float64" else 1e38
     return ops.clip(x, -largest, largest)
-
-
-def once(x: Tensor) -> Tensor:
-    """`x`, worked out only once, however many results need it.
-
-    On a CPU, XLA has a loop for each result, and repeats shared work in each.
-
-    Example:
-
-    >>> float(rules.once(keras.ops.ones(())))
-    1.0
-    """
-    if keras.backend.backend() == "torch":
-        return x
-    # XLA stores a quotient that has two uses. Only LLVM sees that the divisor
-    # is 1, so no division runs.
-    return x / (1 + cast(x > x, dtype_of(x)))
 
 
 def norm(x: Tensor) -> Tensor:

@@ -5,8 +5,10 @@ from keras_optim._addons.contract import check
 from keras_optim._arguments.arguments import Hyper
 from keras_optim._arguments.arguments import Option
 from keras_optim._arguments.arguments import passed
-from keras_optim._arguments.registration import register
+from keras_optim._backends.operations import matmul
+from keras_optim._backends.operations import once
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._base.registration import register
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Options
 from keras_optim._contracts.rule import OrthogonalRule
@@ -17,7 +19,6 @@ from keras_optim._contracts.view import MatrixView
 from keras_optim._tensors import branch
 from keras_optim._tensors import maximum
 from keras_optim._tensors import norm
-from keras_optim._tensors import once
 from keras_optim._tensors import saturate
 from keras_optim._types import Coefficients
 from keras_optim._types import Hyperparameter
@@ -46,6 +47,7 @@ __all__ = [
     "branch",
     "check",
     "checks",
+    "matmul",
     "maximum",
     "norm",
     "once",

@@ -12,9 +12,9 @@ from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._tensors import cast
+from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import to_numpy
-from keras_optim._tensors import working_dtype
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
@@ -100,7 +100,7 @@ class QKClip(keras.callbacks.Callback):
             )
             for weight in weights if is_over.any() else ():
                 value = BACKEND.store().read(weight)
-                wide = cast(value, working_dtype(dtype_of(weight)))
+                wide = cast(value, compute_dtype_of(dtype_of(weight)))
                 scaled = wide * cast(factor[:, None], dtype_of(wide))
                 BACKEND.assign(weight, cast(scaled, dtype_of(weight)))
             factors.append(factor)

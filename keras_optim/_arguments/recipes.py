@@ -19,7 +19,7 @@ from keras_optim._contracts.rule import Rule
 from keras_optim._routing.group import Group
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
-from keras_optim._state.parameter import Recipe
+from keras_optim._state.recipe import Recipe
 from keras_optim._tensors import maximum
 from keras_optim._types import Scalar
 

@@ -37,7 +37,7 @@ class Framework(Backend):
         return "float32"
 
     def placement(self, plan: Plan, replicas: Sized | None) -> Placement:
-        if plan.config.shard_state and replicas:
+        if plan.shard_state and replicas:
             raise ValueError(
                 f"State cannot be sharded on {keras.backend.backend()}, whose "
                 "strategies mirror every variable. Use JAX or torch. Received: "

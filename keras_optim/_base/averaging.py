@@ -11,7 +11,6 @@ from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
 from keras_optim._state import formats
-from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
@@ -46,7 +45,7 @@ def swapped_in(
     try:
         for parameter in parameters:
             if not parameter.is_overwritten:
-                point = _evaluation_point(store, parameter, plan.config, values)
+                point = _evaluation_point(store, parameter, plan, values)
                 store.write(parameter.weight, cast(point, parameter.dtype))
         yield
     finally:
@@ -88,7 +87,7 @@ def move(
         )
         for p in plan.parameters:
             if p.recipe is recipe and not p.is_frozen:
-                weight = point(*_as_rule_sees(store, p, plan.config, values))
+                weight = point(*_as_rule_sees(store, p, plan, values))
                 p.write(store, formats.encode_weight(weight, p.dtype))
         BACKEND.assign(flag, float(to_evaluation))
 
@@ -96,19 +95,19 @@ def move(
 def _evaluation_point(
     store: Store,
     parameter: Parameter,
-    config: StepConfig,
+    plan: Plan,
     values: Mapping[str, Scalar],
 ) -> Tensor:
-    if config.use_ema:
+    if plan.use_ema:
         return average.current(_stored(store, parameter))
-    seen = _as_rule_sees(store, parameter, config, values)
+    seen = _as_rule_sees(store, parameter, plan, values)
     return parameter.rule.evaluation_weight(*seen)
 
 
 def _as_rule_sees(
     store: Store,
     parameter: Parameter,
-    config: StepConfig,
+    plan: Plan,
     values: Mapping[str, Scalar],
 ) -> tuple[Tensor, State, Hypers]:
     stored = _stored(store, parameter)
@@ -117,8 +116,8 @@ def _as_rule_sees(
     hyper = parameter.recipe.hypers(values) | clock
     return (
         formats.decode_weight(stored),
-        Update(parameter, config).decoded(stored),
-        Hypers({k: cast(x, parameter.working) for k, x in hyper.items()}),
+        Update(parameter, plan).decoded(stored),
+        Hypers({k: cast(x, parameter.compute_dtype) for k, x in hyper.items()}),
     )
 
 

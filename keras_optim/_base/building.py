@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 from keras import ops
@@ -15,7 +16,6 @@ from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._routing.selection import Candidates
 from keras_optim._state.bucket import grouped
-from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -57,10 +57,10 @@ def check_plan(plan: Plan) -> None:
         check_constraint(parameter)
     alike = grouped(plan.parameters, lambda p: (p.recipe.name, p.view, p.dtype))
     for parameter, *_ in alike:
-        _check_declarations(parameter, plan.config)
+        _check_declarations(parameter, plan)
         is_own = type(parameter.rule).__module__.startswith("keras_optim.")
         if parameter.size and not is_own:
-            BACKEND.try_out(functools.partial(_update, parameter, plan.config))
+            BACKEND.try_out(functools.partial(_update, parameter, plan))
 
 
 def warn_of_low_bits(plan: Plan) -> None:
@@ -79,17 +79,17 @@ def warn_of_low_bits(plan: Plan) -> None:
         )
 
 
-def check_counts(config: StepConfig) -> None:
-    micro_batches = config.gradient_accumulation_steps or 1
+def check_counts(optimizer: Any) -> None:
+    micro_batches = optimizer.gradient_accumulation_steps or 1
     for name in ("ema_update_frequency", "ema_overwrite_frequency"):
         check = checks.count_or_off(1, (2**31 - 1) // micro_batches)
-        check(name, getattr(config, name))
+        check(name, getattr(optimizer, name))
 
 
 def check_constraint(parameter: Parameter) -> None:
     if (constraint := parameter.weight.constraint) is None:
         return
-    result = constraint(ops.cast(parameter.weight, parameter.working))
+    result = constraint(ops.cast(parameter.weight, parameter.compute_dtype))
     if shape_of(result) != parameter.shape:
         raise ValueError(
             f"The constraint of '{parameter.route.path}' must keep its shape, "
@@ -97,7 +97,7 @@ def check_constraint(parameter: Parameter) -> None:
         )
 
 
-def _check_declarations(parameter: Parameter, config: StepConfig) -> None:
+def _check_declarations(parameter: Parameter, plan: Plan) -> None:
     rule, name = parameter.rule, type(parameter.rule).__name__
     slots = [format_.slot for format_ in parameter.formats.values()]
     shapes = [slot.shape for slot in slots if slot.shape is not None]
@@ -112,7 +112,7 @@ def _check_declarations(parameter: Parameter, config: StepConfig) -> None:
         parameter.shape[:1]
     }:
         problem = "has the scope 'row', so slots must have the weight's rows"
-    elif rule.owns_decay and config.weight_decay_mode == "cautious":
+    elif rule.owns_decay and plan.weight_decay_mode == "cautious":
         problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
     elif isinstance(rule, OrthogonalRule) and checks.diverges(
         rule.coefficients
@@ -122,17 +122,17 @@ def _check_declarations(parameter: Parameter, config: StepConfig) -> None:
         raise ValueError(f"{name} {problem}.")
 
 
-def _update(parameter: Parameter, config: StepConfig) -> State:
+def _update(parameter: Parameter, plan: Plan) -> State:
     stored = {
         key: ops.zeros(shape, keras.backend.standardize_dtype(dtype))
-        for key, shape, dtype, _ in parameter.needed_state(config)
+        for key, shape, dtype, _ in plan.needed_state(parameter)
     }
     stored[WEIGHT] = ops.zeros(parameter.shape, parameter.dtype)
     gradient, example = (
         Gradient(stored[WEIGHT]),
-        scalars.example(parameter, config),
+        scalars.example(parameter, plan),
     )
     if not isinstance(parameter.rule, OrthogonalRule):
-        return Update(parameter, config)(stored, gradient, example)
-    stored |= Before(parameter, config)(stored, gradient, example)
-    return After(parameter, config)(stored, Gradient(), example)
+        return Update(parameter, plan)(stored, gradient, example)
+    stored |= Before(parameter, plan)(stored, gradient, example)
+    return After(parameter, plan)(stored, Gradient(), example)

@@ -25,7 +25,6 @@ from keras_optim._base.steps import Steps
 from keras_optim._contracts.rule import RULES
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.selection import Selection
-from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -361,7 +360,7 @@ class Optimizer(Reporting):
             Parameter(i, weight, route, by_name[route.recipe])
             for i, (weight, route) in enumerate(zip(weights, routes))
         ]
-        plan = Plan(parameters, self._step_config(), self._counters())
+        plan = self._plan(parameters)
         replicas = BACKEND.replicas(setup.model)
         plan.placement = BACKEND.placement(plan, replicas)
         kernels = BACKEND.kernels(plan, self.fast_path, replicas)
@@ -389,11 +388,12 @@ class Optimizer(Reporting):
         if pending is not None:
             self._load_pending(pending)
 
-    def _step_config(self) -> StepConfig:
-        names = [field.name for field in dataclasses.fields(StepConfig)]
-        options: dict[str, Any] = {"clip": self._settings.clip()}
-        options |= {k: getattr(self, k) for k in names if k != "clip"}
-        return StepConfig(**options)
+    def _plan(self, parameters: list[Parameter]) -> Plan:
+        names = [field.name for field in dataclasses.fields(Plan)[3:]]
+        options = {name: getattr(self, name) for name in names}
+        return Plan(
+            parameters, self._counters(), self._settings.clip(), **options
+        )
 
     def _parameters_for(
         self, weights: Sequence[Variable] | None, count: int
@@ -420,7 +420,7 @@ class Optimizer(Reporting):
 
     def _check_combination(self) -> None:
         settings.check_one_clip({name: getattr(self, name) for name in CLIPS})
-        building.check_counts(self._step_config())
+        building.check_counts(self)
 
     def _averages(self) -> bool:
         rules = [RULES[name] for name in self._rule_names()]

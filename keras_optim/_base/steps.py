@@ -71,7 +71,7 @@ class Steps:
                 found, skip, self.replicas, self._maxima
             )
             prepared, has_bad_index = gradients.prepare(
-                BACKEND, found, plan.parameters, plan.config.accumulates
+                BACKEND, found, plan.parameters, plan.accumulates
             )
             indexed = [i for i, g in found.items() if isinstance(g, SparseRows)]
             tables = [i for i in indexed if isinstance(prepared[i], SparseRows)]
@@ -99,7 +99,7 @@ class Steps:
         calls, dtype = self.plan.counters.iterations, self.plan.dtype
         values = {k: x.evaluate(calls, dtype) for k, x in self.sources.items()}
         values = self.settings.unless_zeroed(values)
-        unused = set(CLIPS) - {self.plan.config.clip}
+        unused = set(CLIPS) - {self.plan.clip}
         return {k: x for k, x in values.items() if k not in unused}
 
     def describe(self) -> str:
@@ -112,14 +112,14 @@ class Steps:
             step = self._latest or self._step_for(unfrozen, [], [], False)[0]
         notes = [kernels.describe([kernel.label for _, kernel in step.updates])]
         iterations = dict.fromkeys(
-            f"Newton-Schulz in {kernels.dtype_for(p.rule, p.working)}"
+            f"Newton-Schulz in {kernels.dtype_for(p.rule, p.compute_dtype)}"
             for p in parameters
             if isinstance(p.rule, OrthogonalRule)
         )
         notes += iterations
         if iterations and kernels.replicas:
             notes.append(f"shared between {len(kernels.replicas)} devices")
-        if self.plan.config.shard_state and self.replicas:
+        if self.plan.shard_state and self.replicas:
             notes.append(f"state sharded over {len(self.replicas)} devices")
         return ", ".join(notes)
 
@@ -127,12 +127,12 @@ class Steps:
         """Takes up constraints and clipping that were set after build."""
         plan, changed = self.plan, self.with_new_constraint()
         clip = self.settings.clip()
-        if changed or clip != plan.config.clip:
+        if changed or clip != plan.clip:
             for parameter in changed:
                 building.check_constraint(parameter)
             for parameter in changed:
                 parameter.constraint = parameter.weight.constraint
-            plan.config = dataclasses.replace(plan.config, clip=clip)
+            plan.clip = clip
             self.forget()
 
     def _step_for(

@@ -139,6 +139,14 @@ class Backend:
         """The value of a `LearningRateSchedule`."""
         return schedule(step)
 
+    def once(self, x: Tensor) -> Tensor:
+        """See `rules.once`."""
+        return x
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """See `rules.matmul`."""
+        return x @ y
+
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, np.ndarray)
 

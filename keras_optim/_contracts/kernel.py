@@ -40,7 +40,7 @@ class Scalars(NamedTuple):
     Attributes:
         hyper: The rule's hyperparameters and clock, at the bucket's rates.
         scale: Turns a raw gradient into the one that is clipped.
-        number: Counts this update, from 1.
+        step: Counts this update, from 1.
         clip_value: The limit on each entry, under `clipvalue`.
         clip_factor: The factor of all weights, under `global_clipnorm`.
         norm: The norm of all gradients, once it is known.
@@ -49,7 +49,7 @@ class Scalars(NamedTuple):
 
     hyper: dict[str, Scalar]
     scale: Scalar
-    number: Tensor
+    step: Tensor
     clip_value: Scalar | None = None
     clip_factor: Scalar | None = None
     norm: Tensor | None = None

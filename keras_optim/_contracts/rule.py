@@ -27,7 +27,7 @@ class Slot:
     Attributes:
         kind: `"signed"` and `"squared"` follow `state_dtype`. Choose
             `"squared"` for a second moment: it is never negative, and it is
-            never rounded to zero. `"exact"` stays in the working type.
+            never rounded to zero. `"exact"` stays in the compute dtype.
         shape: None for the weight's own. Other shapes are always exact.
         initial: The value of every entry at the start, `"identity"` for a
             stack of identity matrices, or `"weight"` for the weight as the

@@ -9,9 +9,9 @@ from keras import ops
 
 from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import cast
+from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
-from keras_optim._tensors import working_dtype
 from keras_optim._types import Coefficients
 from keras_optim._types import Tensor
 
@@ -80,14 +80,14 @@ class Products:
         return self.shifted(result, shift) if shift else result
 
     def matmul(self, x: Tensor, y: Tensor | None) -> Tensor:
-        """The product in the working type."""
-        wide = working_dtype(dtype_of(x))
+        """The product in the compute dtype."""
+        wide = compute_dtype_of(dtype_of(x))
         x = cast(x, wide)
         return x @ (transpose(x) if y is None else cast(y, wide))
 
     def shifted(self, x: Tensor, shift: float) -> Tensor:
         """`x` plus `shift` on the diagonal. It may overwrite `x`."""
-        wide = working_dtype(dtype_of(x))
+        wide = compute_dtype_of(dtype_of(x))
         identity = ops.eye(shape_of(x)[1], dtype=wide)
         return cast(cast(x, wide) + shift * identity, dtype_of(x))
 

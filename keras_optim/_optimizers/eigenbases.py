@@ -79,7 +79,8 @@ def advanced(
     new = dict(state)
     for side, x in zip(_SIDES, (gradient, _transpose(gradient))):
         if (key := f"{side}_factor") in state:
-            new[key] = beta * state[key] + ((1 - beta) * x) @ _transpose(x)
+            gram = rules.matmul((1 - beta) * x, _transpose(x))
+            new[key] = beta * state[key] + gram
     return rules.branch(
         hyper.is_first,
         lambda: _first_bases(new),
@@ -108,7 +109,7 @@ def _refreshed(state: State) -> State:
     for axis, side in enumerate(_SIDES, start=1):
         if (basis := state.get(f"{side}_basis")) is None:
             continue
-        image = _conditioned(state[f"{side}_factor"]) @ basis
+        image = rules.matmul(_conditioned(state[f"{side}_factor"]), basis)
         order = ops.argsort(-ops.sum(basis * image, axis=1))
         image = ops.take_along_axis(image, order[:, None, :], axis=2)
         new[f"{side}_basis"] = ops.qr(image)[0]
@@ -134,11 +135,15 @@ def _transpose(stack: Tensor) -> Tensor:
 
 def into_basis(x: Tensor, state: State) -> Tensor:
     if "left_basis" in state:
-        x = _transpose(state["left_basis"]) @ x
-    return x @ state["right_basis"] if "right_basis" in state else x
+        x = rules.matmul(_transpose(state["left_basis"]), x)
+    if "right_basis" in state:
+        x = rules.matmul(x, state["right_basis"])
+    return x
 
 
 def out_of_basis(x: Tensor, state: State) -> Tensor:
     if "left_basis" in state:
-        x = state["left_basis"] @ x
-    return x @ _transpose(state["right_basis"]) if "right_basis" in state else x
+        x = rules.matmul(state["left_basis"], x)
+    if "right_basis" in state:
+        x = rules.matmul(x, _transpose(state["right_basis"]))
+    return x

@@ -213,7 +213,7 @@ class Checkpoint:
                 x.without_slots() if x.parameter.rule.holds_rate else x
                 for x in found
             ]
-        count = plan.config.gradient_accumulation_steps or 1
+        count = plan.gradient_accumulation_steps or 1
         if self._keeps_sums(count):
             return found
         if any(np.any(x.arrays.get(keys.ACCUMULATOR, 0)) for x in found):

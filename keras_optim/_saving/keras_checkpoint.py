@@ -13,7 +13,6 @@ from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.checkpoint import Saved
 from keras_optim._saving.runs import Run
 from keras_optim._state import keys
-from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._types import Scalar
@@ -77,7 +76,7 @@ class KerasCheckpoint(Checkpoint):
         if self.is_announced:
             self._note_rate(self._ours)
         calls = int(self.arrays.get("iterations", 0))
-        updates = calls // (plan.config.gradient_accumulation_steps or 1)
+        updates = calls // (plan.gradient_accumulation_steps or 1)
         flag = np.asarray(int(updates > 0))
         flags = {keys.HAS_AVERAGE: flag, keys.HAS_STARTED: flag}
         self.arrays |= {
@@ -109,7 +108,7 @@ class KerasCheckpoint(Checkpoint):
             format_ = parameter.formats.get(key)
             if format_ and format_.slot.kind == "squared" and (array < 0).any():
                 return None
-            saved[parameter.index][key] = array.astype(parameter.working)
+            saved[parameter.index][key] = array.astype(parameter.compute_dtype)
         return saved
 
     def _places(self, plan: Plan) -> list[tuple[Parameter, str]] | None:
@@ -124,7 +123,7 @@ class KerasCheckpoint(Checkpoint):
             for together in ((keys.AVERAGE,), (keys.ACCUMULATOR,), *order)
             for parameter in plan.parameters
             for key in together
-            if _has(parameter, key, plan.config)
+            if _has(parameter, key, plan)
         ]
 
 
@@ -159,11 +158,11 @@ def _clock(parameter: Parameter, updates: int) -> Arrays:
     return {name: np.asarray(value) for name, value in clock.items()}
 
 
-def _has(parameter: Parameter, key: str, config: StepConfig) -> bool:
+def _has(parameter: Parameter, key: str, plan: Plan) -> bool:
     if key == keys.ACCUMULATOR:
-        return config.accumulates
+        return plan.accumulates
     if key == keys.AVERAGE:
-        return config.use_ema and not parameter.is_overwritten
+        return plan.use_ema and not parameter.is_overwritten
     return _shape(parameter, key) is not None
 
 

@@ -43,7 +43,7 @@ def restore(plan: Plan, paired: list[Saved]) -> None:
         arrays = dict(saved)
         for format_ in parameter.formats.values():
             if format_.key in arrays:
-                arrays |= _converted(format_, arrays, parameter.working)
+                arrays |= _converted(format_, arrays, parameter.compute_dtype)
         for name, value in clock.items():
             if name in parameter.clock:
                 arrays[parameter.clock[name]] = value
@@ -58,7 +58,9 @@ def restore(plan: Plan, paired: list[Saved]) -> None:
             BACKEND.assign(variable, fill(shape_of(variable), variable.dtype))
 
 
-def _converted(ours: Format, arrays: Arrays, working: str) -> dict[str, Any]:
+def _converted(
+    ours: Format, arrays: Arrays, compute_dtype: str
+) -> dict[str, Any]:
     """A slot that was saved with another `state_dtype`, in ours."""
     stored, scale = arrays[ours.key], arrays.get(ours.key + SCALE)
     scales: Any = None if scale is None else "row" if scale.shape else "tensor"
@@ -70,5 +72,5 @@ def _converted(ours: Format, arrays: Arrays, working: str) -> dict[str, Any]:
         for key in theirs.keys
     }
     return ours.encode(
-        theirs.decode(tensors, working), ops.zeros((), "int32"), 0
+        theirs.decode(tensors, compute_dtype), ops.zeros((), "int32"), 0
     )

@@ -16,7 +16,7 @@ class Rates(NamedTuple):
     recipe: str
     learning_rate_scale: float
     weight_decay: float | None
-    working: str
+    compute_dtype: str
     rate_groups: tuple[str, ...]
     decay_groups: tuple[str, ...]
 
@@ -27,7 +27,7 @@ class Rates(NamedTuple):
             parameter.recipe.name,
             route.learning_rate_scale,
             route.weight_decay,
-            parameter.working,
+            parameter.compute_dtype,
             route.rate_groups,
             route.decay_groups,
         )

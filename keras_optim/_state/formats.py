@@ -1,4 +1,4 @@
-"""How weights and state are stored. Rules see working-type tensors only."""
+"""How weights and state are stored. Rules see only the compute dtype."""
 
 import dataclasses
 import math
@@ -50,11 +50,11 @@ class Format:
         slot: Slot,
         shape: Shape,
         state_dtype: str | None,
-        working: str,
+        compute_dtype: str,
         lazy: bool,
     ) -> "Format":
         if slot.kind == "exact" or state_dtype is None:
-            return cls(key, slot, working)
+            return cls(key, slot, compute_dtype)
         if state_dtype != "sfp8":
             return cls(key, slot, state_dtype)
         if math.prod(shape) < _MIN_SFP_SIZE or (lazy and len(shape) < 2):
@@ -89,11 +89,11 @@ class Format:
         scales = shape[:1] if self.scales == "row" else ()
         yield self.key + SCALE, scales, "float32", scale or 1.0
 
-    def decode(self, stored: State, working: str) -> Tensor:
+    def decode(self, stored: State, compute_dtype: str) -> Tensor:
         x = stored[self.key]
         if self.scales:
             x = dithering.from_sfp(x, stored[self.key + SCALE], self._is_root)
-        return cast(x, working)
+        return cast(x, compute_dtype)
 
     def encode(
         self, x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
@@ -110,7 +110,7 @@ class Format:
 
 
 def decode_weight(stored: State) -> Tensor:
-    """A weight in the working type, with what rounding to 16 bits took away."""
+    """A weight in the compute dtype, with its remainder if it has 16 bits."""
     weight = stored[WEIGHT]
     if REMAINDER not in stored:
         return weight

@@ -1,19 +1,22 @@
 """The plan made at build: all parameters, and the variables of their state."""
 
 import dataclasses
+from collections.abc import Iterator
 from collections.abc import Sequence
 from typing import Any
+from typing import Literal
 from typing import NamedTuple
 from typing import Protocol
 
 import keras
 
 from keras_optim._contracts.backend import Backend
-from keras_optim._state.config import StepConfig
+from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter
-from keras_optim._state.parameter import Recipe
 from keras_optim._state.placement import Placement
+from keras_optim._state.recipe import Recipe
 from keras_optim._state.statistics import Statistics
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._types import Shape
 from keras_optim._types import Variable
 
@@ -32,23 +35,68 @@ class AddVariable(Protocol):
     ) -> Variable: ...
 
 
+@dataclasses.dataclass(eq=False)
 class Plan:
-    """The parameters, and the state that is not any one weight's."""
+    """The parameters, the state that is not any one weight's, and the options.
 
-    def __init__(
-        self,
-        parameters: Sequence[Parameter],
-        config: StepConfig,
-        counters: Counters,
-    ) -> None:
-        self.parameters = list(parameters)
-        self.config, self.counters = config, counters
-        self.recipes = {p.recipe.name: p.recipe for p in parameters}
-        is_wide = any(p.dtype == "float64" for p in parameters)
+    The options are the optimizer's arguments of the same names. `clip` names
+    the kind of clipping in use, and is the only one that may change.
+    """
+
+    parameters: list[Parameter]
+    counters: Counters
+    clip: Literal["clipnorm", "clipvalue", "global_clipnorm", None]
+    weight_decay_mode: str
+    skip_nonfinite: bool
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+    use_ema: bool
+    ema_update_frequency: int
+    ema_overwrite_frequency: int | None
+    ema_start_step: int
+    shard_state: bool
+
+    def __post_init__(self) -> None:
+        self.recipes = {p.recipe.name: p.recipe for p in self.parameters}
+        is_wide = any(p.dtype == "float64" for p in self.parameters)
         self.dtype = "float64" if is_wide else "float32"
         self.placement = Placement()
         self.statistics: Statistics
         self.starts: list[tuple[Variable, keras.Initializer]] = []
+
+    @property
+    def accumulates(self) -> bool:
+        return self.gradient_accumulation_steps is not None
+
+    @property
+    def clips_by_norm(self) -> bool:
+        return self.clip in ("clipnorm", "global_clipnorm")
+
+    @property
+    def couples_decay(self) -> bool:
+        """Whether the decay goes into the gradient."""
+        return self.weight_decay_mode in ("decay_then_clip", "clip_then_decay")
+
+    def needed_state(
+        self, parameter: Parameter
+    ) -> Iterator[tuple[str, Shape, str, Any]]:
+        """Each variable's key, shape, type and start, in stored order."""
+        shape, dtype = parameter.shape, parameter.compute_dtype
+        for format_ in parameter.formats.values():
+            yield from format_.variables(shape)
+        for name, key in parameter.clock.items():
+            yield key, (), dtype, parameter.rule.clock[name]
+        if parameter.starts_from_weight:
+            yield keys.HAS_STARTED, (), "int", 0
+        if parameter.dtype in HALF_TYPES:
+            yield keys.REMAINDER, shape, "float32", 0
+        if self.accumulates:
+            yield keys.ACCUMULATOR, shape, dtype, 0
+            if parameter.rule.lazy:
+                yield keys.TOUCHED, shape[:1], "uint8", 0
+        if self.use_ema:
+            yield keys.AVERAGE, shape, dtype, 0
+            yield keys.HAS_AVERAGE, (), "int", 0
 
     def allocate(self, add_variable: AddVariable, backend: Backend) -> None:
         """Creates the state. Checkpoints hold these names and this order."""
@@ -57,7 +105,7 @@ class Plan:
                 self._add_clock(add_variable, recipe)
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
-            for key, shape, dtype, start in parameter.needed_state(self.config):
+            for key, shape, dtype, start in self.needed_state(parameter):
                 layout = self.placement.layout(parameter, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
                 with backend.beside(parameter.weight):

@@ -31,7 +31,7 @@ class Accumulate(Pass):
         self, stored: State, gradient: Gradient, scalars: Scalars
     ) -> State:
         parameter, total = self.parameter, stored[ACCUMULATOR]
-        values = cast(gradient.values, parameter.working)
+        values = cast(gradient.values, parameter.compute_dtype)
         if parameter.is_overwritten:  # These statistics are maxima.
             return {ACCUMULATOR: maximum(total, values)}
         new = {ACCUMULATOR: total + times(values, scalars.scale)}

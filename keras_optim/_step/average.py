@@ -58,11 +58,11 @@ def blended(
 ) -> State:
     """Moves the average towards `weight`. The first time, it is a copy."""
     flag = stored[HAS_AVERAGE]
-    momentum = scalars.ema_momentum * cast(flag > 0, parameter.working)
+    momentum = scalars.ema_momentum * cast(flag > 0, parameter.compute_dtype)
     if parameter.is_overwritten:
         momentum = 0 * momentum
     blend = momentum * stored[AVERAGE] + (1 - momentum) * weight
-    largest = LARGEST[parameter.working]  # Rounding may pass it.
+    largest = LARGEST[parameter.compute_dtype]  # Rounding may pass it.
     return {
         AVERAGE: ops.clip(blend, -largest, largest),
         HAS_AVERAGE: ops.ones_like(flag),

@@ -37,7 +37,9 @@ def conditioned(
     scalars: Scalars,
 ) -> Tensor:
     """Scales, clips and adds coupled decay, in the order that `mode` names."""
-    values = times(cast(gradient.values, parameter.working), scalars.scale)
+    values = times(
+        cast(gradient.values, parameter.compute_dtype), scalars.scale
+    )
 
     def decayed(values: Tensor) -> Tensor:
         decay = scalars.hyper["weight_decay"]
@@ -55,5 +57,5 @@ def conditioned(
         values = ops.clip(values, -scalars.clip_value, scalars.clip_value)
     for factor in (scalars.clip_factor, gradient.clip_factor):
         if factor is not None:
-            values = times(values, cast(factor, parameter.working))
+            values = times(values, cast(factor, parameter.compute_dtype))
     return decayed(values) if mode == "clip_then_decay" else values

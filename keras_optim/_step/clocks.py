@@ -14,11 +14,11 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 
-def restarted(rule: Rule, clock: State, number: Scalar) -> State:
+def restarted(rule: Rule, clock: State, step: Scalar) -> State:
     """As in Keras, setting `iterations` to 0 starts bias correction anew."""
-    if isinstance(number, int) and number != 1:
+    if isinstance(step, int) and step != 1:
         return clock
-    is_first = ops.convert_to_tensor(number == 1)
+    is_first = ops.convert_to_tensor(step == 1)
     return {
         name: ops.where(is_first, as_stored(rule.clock[name], x), x)
         for name, x in clock.items()

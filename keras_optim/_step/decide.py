@@ -5,7 +5,7 @@ from typing import Any
 from typing import NamedTuple
 
 from keras_optim._contracts.store import Store
-from keras_optim._state.config import StepConfig
+from keras_optim._state.plan import Plan
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
 from keras_optim._types import Tensor
@@ -33,7 +33,7 @@ class Flags(NamedTuple):
 
 
 def decide(
-    config: StepConfig,
+    plan: Plan,
     is_sound: Scalar,
     calls: Tensor,
     skip: Tensor | None,
@@ -48,20 +48,20 @@ def decide(
     def every(updates: int | None) -> Scalar | None:
         if updates is None:
             return None
-        period = updates * (config.gradient_accumulation_steps or 1)
+        period = updates * (plan.gradient_accumulation_steps or 1)
         return counts if period == 1 else counts & (calls % period == 0)
 
     return Flags(
         counts,
         every(1),
-        every(config.ema_update_frequency if config.use_ema else None),
-        every(config.ema_overwrite_frequency if config.use_ema else None),
+        every(plan.ema_update_frequency if plan.use_ema else None),
+        every(plan.ema_overwrite_frequency if plan.use_ema else None),
         has_bad_index,
     )
 
 
 def read(
-    store: Store, config: StepConfig, flags: Flags, hypers: RuleHypers
+    store: Store, plan: Plan, flags: Flags, hypers: RuleHypers
 ) -> tuple[Flags, RuleHypers]:
     """Reads the step's flags and the rules' at once, where the store can."""
     of_rules = {
@@ -71,7 +71,7 @@ def read(
         if is_flag(value)
     }
     of_step = {k: v for k, v in flags._asdict().items() if v is not None}
-    saves_work = config.accumulates or bool(of_rules)
+    saves_work = plan.accumulates or bool(of_rules)
     known: Mapping[Any, Scalar] = store.read_flags(
         of_step | of_rules, saves_work or flags.has_bad_index is not None
     )

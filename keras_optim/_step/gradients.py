@@ -77,7 +77,9 @@ def prepare(
         lazy = parameter.rule.lazy
         count = parameter.shape[0]
         in_range.append(sparse.in_range(gradient, count))
-        gradient = sparse.sanitize(backend, gradient, count, parameter.working)
+        gradient = sparse.sanitize(
+            backend, gradient, count, parameter.compute_dtype
+        )
         if lazy and not accumulates and parameter.constraint is None:
             prepared[index] = gradient
         else:
@@ -96,7 +98,7 @@ def _converted(backend: Backend, gradient: Any, parameter: Parameter) -> Any:
         gradient if isinstance(gradient, SparseRows) else backend.rows(gradient)
     )
     if rows is None:
-        dense = backend.dense(gradient, parameter.working)
+        dense = backend.dense(gradient, parameter.compute_dtype)
         if not fits(tuple(dense.shape), shape):
             raise ValueError(
                 f"The gradient of '{path}' must have its shape, {shape}. "
@@ -104,7 +106,7 @@ def _converted(backend: Backend, gradient: Any, parameter: Parameter) -> Any:
             )
         return ops.reshape(dense, shape)
     indices = backend.indices(rows.indices)
-    values = backend.dense(rows.values, parameter.working)
+    values = backend.dense(rows.values, parameter.compute_dtype)
     listed = tuple(indices.shape)
     if listed == (0,) and tuple(values.shape) == (0,):
         values = ops.reshape(values, (0, *shape[1:]))

@@ -109,13 +109,13 @@ class OrthogonalKernel:
     ) -> None:
         self.kernels, self.parameters = kernels, chunk
         parts = kernels.parts(chunk)
-        before = Before(chunk[0], update.config)
-        after = After(chunk[0], update.config, update.averages)
+        before = Before(chunk[0], update.plan)
+        after = After(chunk[0], update.plan, update.averages)
         self.befores = [kernels.kernel(before, part) for part in parts]
         self.afters = [kernels.kernel(after, part) for part in parts]
         self.stacks = stacks.lay_out(parts, kernels.pads)
         self.coefficients = before.rule.coefficients
-        self.dtype = kernels.dtype_for(before.rule, chunk[0].working)
+        self.dtype = kernels.dtype_for(before.rule, chunk[0].compute_dtype)
         self.label = self.afters[0].label
 
     def __call__(
@@ -224,8 +224,8 @@ class Kernels:
 
         if measure is Measure:
             return of_gradients
-        config = self.plan.config
-        kernels = [PassKernel(measure(p, config), [p]) for p in parameters]
+        plan = self.plan
+        kernels = [PassKernel(measure(p, plan), [p]) for p in parameters]
 
         def of_results(
             store: Store,
@@ -282,15 +282,17 @@ class Kernels:
     def normalize(self, stack: Tensor) -> Tensor:
         return norms.normalize(stack)
 
-    def dtype_for(self, rule: OrthogonalRule, working: str) -> str:
+    def dtype_for(self, rule: OrthogonalRule, compute_dtype: str) -> str:
         """The type to iterate in. Who asks for float64 weights means it.
 
         A table that leaves no room for rounding cannot run in 16 bits.
         """
         if rule.dtype != "auto":
             return rule.dtype
-        if working == "float64" or checks.diverges(rule.coefficients, 2**-7):
-            return working
+        if compute_dtype == "float64" or checks.diverges(
+            rule.coefficients, 2**-7
+        ):
+            return compute_dtype
         return self.product_dtype
 
     def orthogonalize(

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from keras import ops
 
 from keras_optim._contracts.store import Store
-from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._tensors import cast
@@ -23,19 +22,17 @@ _NOISE_CYCLE = 2**16
 class NormLimits:
     """The gradient norms that the rules of these weights can take."""
 
-    def __init__(
-        self, config: StepConfig, parameters: Sequence[Parameter]
-    ) -> None:
-        is_wide = all(p.working == "float64" for p in parameters)
+    def __init__(self, plan: Plan, parameters: Sequence[Parameter]) -> None:
+        is_wide = all(p.compute_dtype == "float64" for p in parameters)
         # Sums over micro-batches, and the norm of all weights, must fit too.
         self.raw = (1e300 if is_wide else 1e36) / (
-            config.gradient_accumulation_steps or 1
+            plan.gradient_accumulation_steps or 1
         )
         self.clipped = min(
             [self.raw, *(p.largest_gradient for p in parameters)]
         )
         self.norm_per_clip = 1.0
-        if config.clip == "clipvalue":
+        if plan.clip == "clipvalue":
             self.norm_per_clip = math.sqrt(
                 max([1, *(p.size for p in parameters)])
             )
@@ -68,16 +65,16 @@ def are_finite(store: Store, scalars: Iterable[Scalar], dtype: str) -> Scalar:
 
 def rewound_calls(store: Store, plan: Plan) -> Tensor:
     """The count of calls, set back by whole periods before it would wrap."""
-    config, calls = plan.config, store.read(plan.counters.iterations)
+    plan, calls = plan, store.read(plan.counters.iterations)
     is_full = store.scalar(calls) >= _INT32_MAX
     if is_full is False:
         return calls
     updates = math.lcm(
-        config.ema_update_frequency, config.ema_overwrite_frequency or 1
+        plan.ema_update_frequency, plan.ema_overwrite_frequency or 1
     )
     if any(recipe.state_dtype for recipe in plan.recipes.values()):
         updates *= -(-_NOISE_CYCLE // updates)  # Rounding needs fresh noise.
-    micro_batches = config.gradient_accumulation_steps or 1
+    micro_batches = plan.gradient_accumulation_steps or 1
     period = micro_batches * updates
     period = period if period <= _INT32_MAX else micro_batches
     return calls - cast(is_full, dtype_of(calls)) * period

@@ -66,7 +66,7 @@ class Before(_Half):
 
     def _keys(self) -> Iterable[str]:
         yield from (*self._rule_keys(), *accumulate.KEYS)
-        if self.config.couples_decay or self.parameter.starts_from_weight:
+        if self.plan.couples_decay or self.parameter.starts_from_weight:
             yield from (WEIGHT, REMAINDER)
 
 
@@ -88,7 +88,9 @@ class After(_Half):
     def blocks(self, stored: State) -> list[Tensor]:
         parameter = self.parameter
         places = range(len(parameter.view.blocks))
-        return [cast(stored[block_key(i)], parameter.working) for i in places]
+        return [
+            cast(stored[block_key(i)], parameter.compute_dtype) for i in places
+        ]
 
     def gains(
         self, stored: State, blocks: Sequence[Tensor], scalars: Scalars

@@ -10,9 +10,9 @@ from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Scope
 from keras_optim._state.bucket import kind_of
-from keras_optim._state.config import StepConfig
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
 from keras_optim._types import State
 
 _Pass = TypeVar("_Pass", bound="Pass")
@@ -24,11 +24,11 @@ class Pass:
 
     Attributes:
         parameter: Stands for all of its bucket that have its shape.
-        config: The step's.
+        plan: The step's.
     """
 
     parameter: Parameter
-    config: StepConfig
+    plan: Plan
 
     takes_gradient = True
     clips = False

@@ -12,8 +12,8 @@ from keras import ops
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._routing.group import key_of
 from keras_optim._state.bucket import Rates
-from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
 from keras_optim._step import clocks
 from keras_optim._step import decide
 from keras_optim._tensors import cast
@@ -30,7 +30,7 @@ class Decision(NamedTuple):
         values: The optimizer's hyperparameters.
         hypers: Those of each recipe, with its clock advanced.
         scale: Turns a raw gradient into the one that is clipped.
-        number: Counts this update, from 1.
+        step: Counts this update, from 1.
         calls: Counts the unskipped calls, with this one.
         flags: What the call does.
         norms: The norm of each scaled gradient of this call.
@@ -41,46 +41,48 @@ class Decision(NamedTuple):
     values: dict[str, Scalar]
     hypers: decide.RuleHypers
     scale: Scalar
-    number: Tensor
+    step: Tensor
     calls: Tensor | None = None
     flags: decide.Flags = decide.Flags(None, None)
     norms: Tensor | None = None
     norm: Tensor | None = None
     clip_factor: Scalar | None = None
 
-    def scalars(self, config: StepConfig) -> Callable[[Rates], Scalars]:
+    def scalars(self, plan: Plan) -> Callable[[Rates], Scalars]:
         """A function that works out the scalars at some rates, once."""
-        return functools.cache(functools.partial(self._at, config))
+        return functools.cache(functools.partial(self._at, plan))
 
-    def _at(self, config: StepConfig, rates: Rates) -> Scalars:
-        def working(value: Scalar | None) -> Scalar | None:
+    def _at(self, plan: Plan, rates: Rates) -> Scalars:
+        def computed(value: Scalar | None) -> Scalar | None:
             if value is None or decide.is_flag(value):
                 return value
-            return cast(value, rates.working)
+            return cast(value, rates.compute_dtype)
 
-        hyper = {k: working(x) for k, x in self.hypers[rates.recipe].items()}
+        hyper = {k: computed(x) for k, x in self.hypers[rates.recipe].items()}
         momentum = None
-        if config.use_ema:
+        if plan.use_ema:
             momentum = self.values["ema_momentum"]
-            if config.ema_start_step:
-                is_warm = self.number > min(config.ema_start_step, 2**31 - 1)
-                momentum = working(momentum) * cast(is_warm, rates.working)
+            if plan.ema_start_step:
+                is_warm = self.step > min(plan.ema_start_step, 2**31 - 1)
+                momentum = computed(momentum) * cast(
+                    is_warm, rates.compute_dtype
+                )
         return Scalars(
-            at_rates(hyper, config, rates, self.values),
-            working(self.scale),
-            self.number,
-            working(self.values.get("clipvalue")),
-            working(self.clip_factor),
+            at_rates(hyper, plan, rates, self.values),
+            computed(self.scale),
+            self.step,
+            computed(self.values.get("clipvalue")),
+            computed(self.clip_factor),
             self.norm,
-            working(momentum),
+            computed(momentum),
         )
 
 
-def example(parameter: Parameter, config: StepConfig) -> Scalars:
+def example(parameter: Parameter, plan: Plan) -> Scalars:
     """Scalars of the form that `parameter` gets, to compile or test with."""
 
     def half() -> Tensor:
-        return ops.full((), 0.5, parameter.working)
+        return ops.full((), 0.5, parameter.compute_dtype)
 
     recipe = parameter.recipe
     values: dict[str, Scalar] = collections.defaultdict(half)
@@ -88,8 +90,8 @@ def example(parameter: Parameter, config: StepConfig) -> Scalars:
     if recipe.rule.shared_clock:
         clock = {name: half() for name in recipe.rule.clock}
         hyper |= clocks.tick(recipe.rule, clock, hyper)
-    if config.clip:
-        values[config.clip] = half()
+    if plan.clip:
+        values[plan.clip] = half()
     decision = Decision(
         values,
         {recipe.name: hyper},
@@ -98,7 +100,7 @@ def example(parameter: Parameter, config: StepConfig) -> Scalars:
         norm=half(),
         clip_factor=values.get("global_clipnorm"),
     )
-    return decision.scalars(config)(Rates.of(parameter))
+    return decision.scalars(plan)(Rates.of(parameter))
 
 
 def of_groups(
@@ -120,7 +122,7 @@ def of_groups(
 
 def at_rates(
     hyper: dict[str, Scalar],
-    config: StepConfig,
+    plan: Plan,
     rates: Rates,
     values: Mapping[str, Scalar],
 ) -> dict[str, Scalar]:
@@ -130,7 +132,7 @@ def at_rates(
         rates.rate_groups,
         "learning_rate_scale",
         rates.learning_rate_scale,
-        rates.working,
+        rates.compute_dtype,
     )
     rate, own = times(hyper["learning_rate"], scale), rates.weight_decay
     weight_decay = of_groups(
@@ -138,9 +140,9 @@ def at_rates(
         rates.decay_groups,
         "weight_decay",
         hyper["weight_decay"] if own is None else own,
-        rates.working,
+        rates.compute_dtype,
     )
-    is_off = config.couples_decay or is_exactly(weight_decay, 0.0)
+    is_off = plan.couples_decay or is_exactly(weight_decay, 0.0)
     decay = 0.0 if is_off else rate * weight_decay
     return hyper | {
         "learning_rate": rate,

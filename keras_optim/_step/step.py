@@ -85,7 +85,6 @@ class Step:
         self.bad_index_message, self.loss_scale = bad_index_message, loss_scale
         self.backend, self.kernels, self.tables = backend, kernels, tables
         self.plan = plan = kernels.plan
-        self.config = config = plan.config
         self.present = list(present)
         self._places: Tensor = None
         given = {p.index for p in present}
@@ -96,7 +95,7 @@ class Step:
             if p.size and p.index not in given and not p.is_frozen
         ]
         # An earlier micro-batch may have had the gradient that this one lacks.
-        self.absent = others if config.accumulates else []
+        self.absent = others if plan.accumulates else []
         unfrozen = self.present + others
         self.stepped = plan.state() + [p.weight for p in unfrozen]
         self.variables = [*plan.counters, *self.stepped, *plan.statistics]
@@ -104,23 +103,23 @@ class Step:
             self.variables += [loss_scale.scale, loss_scale.streak]
 
         # Where it can, an update moves the average in the same pass.
-        in_one_pass = config.use_ema and config.ema_update_frequency == 1
+        in_one_pass = plan.use_ema and plan.ema_update_frequency == 1
         dense = [p for p in present if p.index not in tables]
         sparse_ones = [p for p in present if p.index in tables]
         update = functools.partial(Update, averages=in_one_pass)
         self.updates = self._bind(update, dense) + [
-            (Rates.of(p), kernels.bind_rows(Update(p, config)))
+            (Rates.of(p), kernels.bind_rows(Update(p, plan)))
             for p in sparse_ones
         ]
         self.late_updates = [(p, self._bind(Update, [p])) for p in self.absent]
         self.accumulations = self._bind(
-            accumulate.Accumulate, present if config.accumulates else []
+            accumulate.Accumulate, present if plan.accumulates else []
         )
         averaged = sparse_ones + others if in_one_pass else unfrozen
         self.averages = self._bind(
-            average.Average, averaged if config.use_ema else []
+            average.Average, averaged if plan.use_ema else []
         )
-        overwrites = config.use_ema and config.ema_overwrite_frequency
+        overwrites = plan.use_ema and plan.ema_overwrite_frequency
         self.overwrites = self._bind(
             average.Overwrite,
             [p for p in unfrozen if overwrites and not p.is_overwritten],
@@ -128,22 +127,21 @@ class Step:
 
         # Between these two passes, nothing may change the gradient but a scale
         # that is known beforehand.
-        is_direct = not (config.accumulates or config.clips_by_norm)
+        is_direct = not (plan.accumulates or plan.clips_by_norm)
         self.meter = kernels.bind_meter(
             measure.Measure,
             present,
             [kernel for _, kernel in self.updates if is_direct],
         )
-        self.limits = limits.NormLimits(config, present)
+        self.limits = limits.NormLimits(plan, present)
         self.clipped = self.present + self.absent
         self.in_norm = [not p.is_overwritten for p in self.clipped]
-        if config.accumulates:
+        if plan.accumulates:
             self.sum_meter = kernels.bind_meter(
                 measure.MeasureSums, self.clipped
             )
         self.clips_decay = (
-            config.clips_by_norm
-            and config.weight_decay_mode == "decay_then_clip"
+            plan.clips_by_norm and plan.weight_decay_mode == "decay_then_clip"
         )
         if self.clips_decay:
             self.decay_meter = kernels.bind_meter(
@@ -156,13 +154,13 @@ class Step:
             decision.flags.updates,
             functools.partial(self.update, store, gradients, decision),
             [self.plan.counters.gradient_norm, *self.stepped],
-            is_usual=not (self.config.accumulates or self.tables),
+            is_usual=not (self.plan.accumulates or self.tables),
         )
         self.end(store, decision)
 
     def begin(self, store: Store, inputs: Inputs) -> tuple[Gradients, Decision]:
         """Measures, decides what this call does, and accumulates."""
-        config, parameters = self.config, self.plan.parameters
+        plan, parameters = self.plan, self.plan.parameters
         gradients = {
             i: self._merged(parameters[i], g)
             if isinstance(g, SparseRows)
@@ -170,31 +168,31 @@ class Step:
             for i, g in inputs.gradients.items()
         }
         values = dict(inputs.values)
-        if config.clip:
-            values[config.clip] = clip.limit_of(values[config.clip])
+        if plan.clip:
+            values[plan.clip] = clip.limit_of(values[plan.clip])
         scale = values["gradient_scale"]
-        if config.loss_scale_factor:
-            scale = scale / config.loss_scale_factor
+        if plan.loss_scale_factor:
+            scale = scale / plan.loss_scale_factor
         if self.loss_scale:
             divisor = store.scalar(store.read(self.loss_scale.scale))
             scale = scale / cast(divisor, self.plan.dtype)
         calls = limits.rewound_calls(store, self.plan) + 1
-        micro_batches = config.gradient_accumulation_steps
-        number = calls // micro_batches if micro_batches else calls
-        hypers = self._ticked(store, values, store.scalar(number))
-        decision = Decision(values, hypers, scale, number, calls)
-        norms = self.meter(store, gradients, decision.scalars(config))
+        micro_batches = plan.gradient_accumulation_steps
+        step = calls // micro_batches if micro_batches else calls
+        hypers = self._ticked(store, values, store.scalar(step))
+        decision = Decision(values, hypers, scale, step, calls)
+        norms = self.meter(store, gradients, decision.scalars(plan))
         norms = times(norms, abs(scale))
-        usable = self.limits.admit(norms, values.get(str(config.clip)))
+        usable = self.limits.admit(norms, values.get(str(plan.clip)))
         is_usable = self._note(store, norms, usable)
-        if config.skip_nonfinite or self.loss_scale:
+        if plan.skip_nonfinite or self.loss_scale:
             is_sound = is_usable & self._are_finite(store, decision)
         else:
             is_sound = store.scalar(ops.convert_to_tensor(True))
         flags = decide.decide(
-            config, is_sound, calls, inputs.skip, inputs.has_bad_index
+            plan, is_sound, calls, inputs.skip, inputs.has_bad_index
         )
-        flags, hypers = decide.read(store, config, flags, decision.hypers)
+        flags, hypers = decide.read(store, plan, flags, decision.hypers)
         if flags.has_bad_index is True:
             raise ValueError(self.bad_index_message)
         if self.loss_scale:
@@ -222,7 +220,7 @@ class Step:
         between devices.
         """
         gradients, decision = self._clipped(store, gradients, decision)
-        scalars_of = decision.scalars(self.config)
+        scalars_of = decision.scalars(self.plan)
         for rates, kernel in self.updates:
             stand_in(kernel)(store, gradients, scalars_of(rates))
         for parameter, bound in self.late_updates:
@@ -257,14 +255,14 @@ class Step:
             (bucket.rates, kernel)
             for bucket in into_buckets(parameters)
             for kernel in self.kernels.bind(
-                make(bucket.parameters[0], self.config), bucket
+                make(bucket.parameters[0], self.plan), bucket
             )
         ]
 
     def _run(
         self, store: Store, bound: Bound, gradients: Gradients, known: Decision
     ) -> None:
-        scalars_of = known.scalars(self.config)
+        scalars_of = known.scalars(self.plan)
         for rates, kernel in bound:
             kernel(store, gradients, scalars_of(rates))
 
@@ -319,7 +317,7 @@ class Step:
         return limits.are_finite(store, scalars, self.plan.dtype)
 
     def _ticked(
-        self, store: Store, values: dict[str, Scalar], number: Scalar
+        self, store: Store, values: dict[str, Scalar], step: Scalar
     ) -> decide.RuleHypers:
         """Each recipe's hyperparameters, with its shared clock advanced."""
         hypers = {}
@@ -327,7 +325,7 @@ class Step:
             hypers[name] = recipe.hypers(values)
             if recipe.rule.shared_clock:
                 now = {key: store.read(v) for key, v in recipe.clock.items()}
-                now = clocks.restarted(recipe.rule, now, number)
+                now = clocks.restarted(recipe.rule, now, step)
                 hypers[name] |= clocks.tick(recipe.rule, now, hypers[name])
         return hypers
 
@@ -335,17 +333,17 @@ class Step:
         self, store: Store, gradients: Gradients, decision: Decision
     ) -> tuple[Gradients, Decision]:
         """Adds the update's norm, and the factors of clipping by norm."""
-        config, norms = self.config, decision.norms
-        scalars_of = decision.scalars(config)
-        if config.accumulates:
+        plan, norms = self.plan, decision.norms
+        scalars_of = decision.scalars(plan)
+        if plan.accumulates:
             norms = (
                 self.sum_meter(store, gradients, scalars_of) * decision.scale
             )
         norms = self._only(norms, self.in_norm)
         decision = decision._replace(norm=self.kernels.total_norm(norms))
-        if not config.clips_by_norm:
+        if not plan.clips_by_norm:
             return gradients, decision
-        norm, limit = decision.norm, decision.values[str(config.clip)]
+        norm, limit = decision.norm, decision.values[str(plan.clip)]
         if self.clips_decay:
             norms = self._only(
                 self.decay_meter(store, gradients, scalars_of),
@@ -356,7 +354,7 @@ class Step:
                 ],
             )
             norm = self.kernels.total_norm(norms)
-        if config.clip == "global_clipnorm":
+        if plan.clip == "global_clipnorm":
             factor = store.scalar(clip.factors(norm, limit))
             return gradients, decision._replace(clip_factor=factor)
         factors = ops.unstack(clip.factors(norms, limit))

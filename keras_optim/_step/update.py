@@ -48,7 +48,7 @@ class Update(Pass):
         parameter = self.parameter
         gradient = self.whole_gradient(stored, gradient)
         if parameter.is_overwritten:
-            weight = cast(gradient.values, parameter.working)
+            weight = cast(gradient.values, parameter.compute_dtype)
             new = self.stored_weight(stored, weight, scalars)
             return new | accumulate.cleared(stored)
         hyper, clock = self.ticked(stored, scalars)
@@ -90,7 +90,7 @@ class Update(Pass):
     def conditioned(
         self, stored: State, gradient: Gradient, scalars: Scalars
     ) -> Tensor:
-        mode = self.config.weight_decay_mode
+        mode = self.plan.weight_decay_mode
         values = clip.conditioned(
             self.parameter, mode, stored, gradient, scalars
         )
@@ -106,12 +106,12 @@ class Update(Pass):
     def ticked(self, stored: State, scalars: Scalars) -> tuple[Hypers, State]:
         """The rule's `hyper`, and the next value of the weight's own clock."""
         parameter, values = self.parameter, scalars.hyper
-        if self.config.couples_decay:
+        if self.plan.couples_decay:
             values = values | {"weight_decay": 0.0}
         new = {}
         if parameter.clock:
             now = {name: stored[key] for name, key in parameter.clock.items()}
-            now = clocks.restarted(parameter.rule, now, scalars.number)
+            now = clocks.restarted(parameter.rule, now, scalars.step)
             values = values | clocks.tick(parameter.rule, now, values)
             for name, key in parameter.clock.items():
                 new[key] = clocks.as_stored(values[name], stored[key])
@@ -127,7 +127,7 @@ class Update(Pass):
     def decoded(self, stored: State) -> State:
         state = {}
         for name, format_ in self.slots.items():
-            state[name] = format_.decode(stored, self.parameter.working)
+            state[name] = format_.decode(stored, self.parameter.compute_dtype)
             if format_.slot.initial == "weight":
                 state[name] = ops.where(
                     stored[HAS_STARTED] > 0,
@@ -143,7 +143,7 @@ class Update(Pass):
         rule = self.parameter.rule
         if not (rule.owns_decay or is_exactly(hyper.decay, 0.0)):
             decay = hyper.decay * weight
-            if self.config.weight_decay_mode == "cautious":
+            if self.plan.weight_decay_mode == "cautious":
                 # Signs, as the product of two small values may underflow.
                 agree = ops.sign(step) * ops.sign(weight) >= 0
                 decay = ops.where(agree, decay, 0.0)
@@ -154,7 +154,7 @@ class Update(Pass):
         constraint = self.parameter.constraint
         if constraint is None:
             return weight
-        return cast(constraint(weight), self.parameter.working)
+        return cast(constraint(weight), self.parameter.compute_dtype)
 
     def encoded(
         self, stored: State, state: State, gradient: Gradient, scalars: Scalars
@@ -169,7 +169,7 @@ class Update(Pass):
         for stream, (name, format_) in enumerate(self.slots.items()):
             self.check_shape(f"slot `{name}`", state[name], stored[format_.key])
             new |= format_.encode(
-                state[name], scalars.number, stream, gradient.rows
+                state[name], scalars.step, stream, gradient.rows
             )
         return {
             key: sparse.where_touched(gradient, x, stored[key])

@@ -17,6 +17,7 @@ from keras_optim._backends.jax.lookups import JaxLookups
 from keras_optim._backends.jax.loops.kernels import LoopKernels
 from keras_optim._backends.jax.placement import ShardedPlacement
 from keras_optim._backends.jax.store import JaxStore
+from keras_optim._backends.xla import pacing
 from keras_optim._contracts.backend import Peek
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
@@ -53,7 +54,7 @@ class JaxBackend(base.Framework):
         return replicas.current_mesh()
 
     def placement(self, plan: Plan, replicas: Sized | None) -> Placement:
-        is_sharded = plan.config.shard_state and replicas
+        is_sharded = plan.shard_state and replicas
         return ShardedPlacement() if is_sharded else Placement()
 
     def to_host(self, variable: Variable) -> np.ndarray:
@@ -120,6 +121,9 @@ class JaxBackend(base.Framework):
                     step.variables[i].assign(value)
 
         return run
+
+    def once(self, x: Tensor) -> Tensor:
+        return pacing.once(x)
 
     def is_purged(self, variable: Variable) -> bool:
         value = internals.storage_of(variable)

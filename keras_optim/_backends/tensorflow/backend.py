@@ -14,6 +14,7 @@ from keras_optim._backends.tensorflow import sharing
 from keras_optim._backends.tensorflow.kernels import TensorFlowKernels
 from keras_optim._backends.tensorflow.store import EveryCopyStore
 from keras_optim._backends.tensorflow.store import TensorFlowStore
+from keras_optim._backends.xla import pacing
 from keras_optim._contracts.backend import Function
 from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.store import Store
@@ -161,6 +162,9 @@ class TensorFlowBackend(base.Framework):
         maxima: Container[int],
     ) -> tuple[dict[int, Any], Tensor | None]:
         return replicas.sum_gradients(gradients, skip, maxima)
+
+    def once(self, x: Tensor) -> Tensor:
+        return pacing.once(x)
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable)

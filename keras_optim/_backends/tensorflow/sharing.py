@@ -115,7 +115,7 @@ class SharedStep:
                 tf.reshape(stack[: shape[0]], shape)
                 for stack, shape in zip(stacks, self.shapes)
             )
-            scalars_of = decision.scalars(step.config)
+            scalars_of = decision.scalars(step.plan)
             for rates, kernel in self.kernels:
                 done = [next(pending) for _ in kernel.stacks]
                 kernel.after(store, done, scalars_of(rates))

@@ -68,7 +68,7 @@ class TorchBackend(base.Framework):
             ranks.is_sharded(p.weight.value) for p in plan.parameters
         )
         spreads = (
-            plan.config.shard_state
+            plan.shard_state
             and ranks.is_running()
             and torch.distributed.get_world_size() > 1
         )

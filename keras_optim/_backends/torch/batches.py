@@ -107,7 +107,7 @@ class Joined(Stacked):
         parameter = pass_.parameter
         return (
             pass_.scope == "entry"
-            and pass_.config.clip != "clipnorm"
+            and pass_.plan.clip != "clipnorm"
             and not any(f.is_dithered for f in parameter.formats.values())
             and bool(parameter.shape)
             and all(parameter.variable(key).shape for key in pass_.keys)

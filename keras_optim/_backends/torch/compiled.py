@@ -68,7 +68,7 @@ class Compiled(PassKernel):
         named = tracing.named_scalars(scalars)
         shared = {
             name: tracing.as_tensor(
-                named[name], spec.dtype, scalars.number.device
+                named[name], spec.dtype, scalars.step.device
             )
             for name, spec in traced.inputs.items()
             if name in named

@@ -59,15 +59,15 @@ class FusedAdam:
 
     @staticmethod
     def serves(pass_: Pass) -> bool:
-        parameter, config = pass_.parameter, pass_.config
+        parameter, plan = pass_.parameter, pass_.plan
         return (
             isinstance(pass_, Update)
             and type(parameter.rule) is RULES.get("adam")
             and pass_.scope == "entry"
-            and parameter.dtype == parameter.working
+            and parameter.dtype == parameter.compute_dtype
             and not (parameter.is_encoded or parameter.clock)
-            and config.weight_decay_mode == "decoupled"
-            and config.clip != "clipvalue"
+            and plan.weight_decay_mode == "decoupled"
+            and plan.clip != "clipvalue"
         )
 
     def __call__(

@@ -32,15 +32,15 @@ from keras_optim._types import Tensor
 
 
 def serves(update: Update) -> bool:
-    parameter, config = update.parameter, update.config
+    parameter, plan = update.parameter, update.plan
     return (
         type(parameter.rule) is RULES.get("muon")
         and list(parameter.state) == ["momentum"]
-        and parameter.dtype == parameter.working
+        and parameter.dtype == parameter.compute_dtype
         and parameter.constraint is None
         and not (parameter.is_encoded or parameter.view.splits)
-        and config.weight_decay_mode == "decoupled"
-        and config.clip in (None, "global_clipnorm")
+        and plan.weight_decay_mode == "decoupled"
+        and plan.clip in (None, "global_clipnorm")
     )
 
 
@@ -62,7 +62,7 @@ class InPlaceMuon:
         self.kernels, self.update, self.parameters = kernels, update, chunk
         assert isinstance(chunk[0].rule, OrthogonalRule)
         self.rule = chunk[0].rule
-        self.dtype = kernels.dtype_for(self.rule, chunk[0].working)
+        self.dtype = kernels.dtype_for(self.rule, chunk[0].compute_dtype)
         self.shape = stack_shape(chunk)
         self.is_tall = all(n > m for p in chunk for _, n, m in p.view.blocks)
         self.is_padded = math.prod(self.shape) > sum(p.size for p in chunk)

@@ -183,14 +183,14 @@ class TorchKernels(Kernels):
     def _fused_adam(self, update: Pass, bucket: Bucket) -> list[Kernel]:
         parameters, alone = (
             bucket.parameters,
-            Update(update.parameter, update.config),
+            Update(update.parameter, update.plan),
         )
         eager = [Single(alone, [p]) for p in parameters]
         adam = fused.FusedAdam(
             alone, chunked(parameters, self.chunk_size), eager
         )
         if isinstance(update, Update) and update.averages:
-            average = Average(update.parameter, update.config)
+            average = Average(update.parameter, update.plan)
             return [adam, *self.batched(average, parameters)]
         return [adam]
 
@@ -205,13 +205,13 @@ class TorchKernels(Kernels):
         self, chunk: Sequence[Parameter]
     ) -> list[Sequence[Parameter]]:
         """Cuts into stacks that stay small, their padding included."""
-        rule, working = chunk[0].rule, chunk[0].working
+        rule, compute_dtype = chunk[0].rule, chunk[0].compute_dtype
         assert isinstance(rule, OrthogonalRule)
         if self.replicas:
             return [chunk]
         if len({p.view.blocks[0][1:] for p in chunk}) == 1:
             # 16-bit temporaries take half the memory as it is.
-            is_half = self.dtype_for(rule, working) in HALF_TYPES
+            is_half = self.dtype_for(rule, compute_dtype) in HALF_TYPES
             return [chunk] if is_half else [*chunked(chunk, _FLOAT32_STACK)]
         padded = math.prod(in_place.stack_shape(chunk))
         length = -(-len(chunk) * _PADDED_STACK // padded)
@@ -223,7 +223,7 @@ class TorchKernels(Kernels):
         for stack in kernel.stacks:
             zeros = torch.zeros(
                 (1, *stack.shape[1:]),
-                dtype=getattr(torch, weight.working),
+                dtype=getattr(torch, weight.compute_dtype),
                 device=weight.weight.value.device,
             )
             self.orthogonalize_here(zeros, kernel.coefficients, kernel.dtype)
@@ -252,7 +252,7 @@ class TorchKernels(Kernels):
         return self._programs[key]
 
     def _compile(self, pass_: Pass) -> Program:
-        rule, dtype = pass_.parameter.rule, pass_.parameter.working
+        rule, dtype = pass_.parameter.rule, pass_.parameter.compute_dtype
         if isinstance(rule, OrthogonalRule):
             dtype = self.dtype_for(rule, dtype)
         if not isinstance(pass_, Before | After):

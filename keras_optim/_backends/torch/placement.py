@@ -13,7 +13,6 @@ from torch import distributed
 from keras_optim import _keras_internals as internals
 from keras_optim._backends.torch import replicas
 from keras_optim._backends.torch.replicas import Ranks
-from keras_optim._state.config import StepConfig
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
@@ -67,7 +66,7 @@ class TorchPlacement(Placement):
             for p in plan.parameters
             if not replicas.is_sharded(p.weight.value)
         ]
-        sizes = {p.index: _bytes_of_state(p, plan.config) for p in whole}
+        sizes = {p.index: _bytes_of_state(p, plan) for p in whole}
         largest = _LARGE_PART * sum(sizes.values()) / len(ranks)
         self.cut = {
             p.index
@@ -135,10 +134,10 @@ def goes_by_rows(parameter: Parameter) -> bool:
     )
 
 
-def _bytes_of_state(parameter: Parameter, config: StepConfig) -> int:
+def _bytes_of_state(parameter: Parameter, plan: Plan) -> int:
     return sum(
         math.prod(shape) * np.dtype(dtype).itemsize
-        for _, shape, dtype, _ in parameter.needed_state(config)
+        for _, shape, dtype, _ in plan.needed_state(parameter)
     )
 
 

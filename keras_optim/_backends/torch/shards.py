@@ -68,13 +68,13 @@ class ShardKernels(TorchKernels):
     ) -> Meter:
         if measure is Measure:
             return super().bind_meter(measure, parameters)
-        owners, config = self.placement.owners, self.plan.config
+        owners, plan = self.placement.owners, self.plan
         kernels = [
-            _OnOwner(PassKernel(measure(p, config), [p]))
+            _OnOwner(PassKernel(measure(p, plan), [p]))
             if p.index in owners
-            else PassKernel(measure(p, config), [p])
+            else PassKernel(measure(p, plan), [p])
             if self._like(p) is None
-            else _OnShard(measure(p, config), self._like(p))
+            else _OnShard(measure(p, plan), self._like(p))
             for p in parameters
         ]
 

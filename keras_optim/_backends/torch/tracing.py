@@ -48,7 +48,7 @@ class Traced:
     def arguments(self, tensors: State, scalars: Scalars) -> list[Tensor]:
         """One for each input, with Python numbers made into tensors."""
         values = tensors | named_scalars(scalars)
-        device = scalars.number.device
+        device = scalars.step.device
         return [
             as_tensor(values[name], spec.dtype, device)
             for name, spec in self.inputs.items()
@@ -57,7 +57,7 @@ class Traced:
 
 def specs_of(pass_: Pass) -> dict[str, Spec]:
     """The tensors of one weight that `pass_` is called with."""
-    parameter, config = pass_.parameter, pass_.config
+    parameter, plan = pass_.parameter, pass_.plan
     variables = {key: parameter.variable(key) for key in pass_.keys}
     specs = {
         key: Spec(tuple(v.shape), _dtype(v.dtype))
@@ -65,8 +65,8 @@ def specs_of(pass_: Pass) -> dict[str, Spec]:
     }
     if pass_.takes_gradient:
         specs[GRADIENT] = Spec(parameter.shape, _dtype(parameter.dtype))
-        if config.clip == "clipnorm" and pass_.clips:
-            specs[CLIP_FACTOR] = Spec((), _dtype(parameter.working))
+        if plan.clip == "clipnorm" and pass_.clips:
+            specs[CLIP_FACTOR] = Spec((), _dtype(parameter.compute_dtype))
     return specs
 
 
@@ -84,14 +84,14 @@ def trace(
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    example = step_scalars.example(pass_.parameter, pass_.config)
+    example = step_scalars.example(pass_.parameter, pass_.plan)
     if not pass_.clips:
         example = example._replace(clip_factor=None)
     if any(map(is_flag, example.hyper.values())):
         raise Unsuited("The rule branches.")
-    working = _dtype(pass_.parameter.working)
+    compute_dtype = _dtype(pass_.parameter.compute_dtype)
     inputs = specs | {
-        name: Spec((), x.dtype if torch.is_tensor(x) else working)
+        name: Spec((), x.dtype if torch.is_tensor(x) else compute_dtype)
         for name, x in named_scalars(example).items()
         if torch.is_tensor(x) or (isinstance(x, float) and not is_exactly(x, 0))
     }

@@ -57,7 +57,7 @@ def _draw(
 
 def arguments(pass_: Pass, drawn: State) -> tuple[Gradient, Scalars]:
     """What a pass takes besides the stored tensors."""
-    scalars = step_scalars.example(pass_.parameter, pass_.config)
+    scalars = step_scalars.example(pass_.parameter, pass_.plan)
     if not pass_.clips:
         scalars = scalars._replace(clip_factor=None)
     gradient = Gradient(

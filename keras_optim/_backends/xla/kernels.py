@@ -148,7 +148,7 @@ class XlaKernels(Kernels):
             or (self.device == "cpu" and parameter.size > self.chunk_size)
             or parameter.is_encoded
             or parameter.constraint is not None
-            or update.config.weight_decay_mode == "cautious"
+            or update.plan.weight_decay_mode == "cautious"
             or (found := self._entanglement(update)) is None
             or any(found)
         )
@@ -158,7 +158,7 @@ class XlaKernels(Kernels):
             self.device == "cpu"
             and _TINY <= update.parameter.size <= _SMALL
             and bool(update.slots)
-            and not (update.config.accumulates or self._needs_pacing(update))
+            and not (update.plan.accumulates or self._needs_pacing(update))
         )
 
     def _order(self, update: Update) -> pacing.Order:
@@ -175,7 +175,7 @@ class XlaKernels(Kernels):
     def _entanglement(self, update: Update) -> Entanglement | None:
         """How next values need each other's old values, if that is known."""
         parameter = update.parameter
-        if parameter.rule.lazy or parameter.dtype != parameter.working:
+        if parameter.rule.lazy or parameter.dtype != parameter.compute_dtype:
             return None
         rule, free = parameter.rule, Entanglement()
         if parameter.is_overwritten:

@@ -28,7 +28,6 @@ from keras_optim._step.update import Update
 from keras_optim._tensors import branch
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
-from keras_optim._tensors import once
 from keras_optim._types import State
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -125,8 +124,8 @@ class Order:
         if coded:
             # The other results come from the state before rounding.
             early = self._zero(x for key, x in new.items() if key not in coded)
-            number = after(scalars.number, early)
-            again = update(stored, gradient, scalars._replace(number=number))
+            step = after(scalars.step, early)
+            again = update(stored, gradient, scalars._replace(step=step))
             new |= {key: again[key] for key in coded}
         if self.is_staged:
             new = _on_floats(once, new)
@@ -169,6 +168,13 @@ def in_a_branch(
     always = ~(scalars.scale > scalars.scale)  # XLA does not see that.
     # With the branches the other way round, it would copy some weights.
     return branch(always, run, lambda: stored)
+
+
+def once(x: Tensor) -> Tensor:
+    """Makes XLA store `x`, instead of working it out again for each use."""
+    # XLA stores a quotient that has two uses. Only LLVM sees that the divisor
+    # is 1, so no division runs.
+    return x / (1 + cast(x > x, dtype_of(x)))
 
 
 def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:

@@ -155,18 +155,18 @@ class _Form:
 
 def _arguments(update: Update) -> tuple[tuple[State, Gradient], Scalars]:
     """The shapes and types that a step calls `update` with."""
-    parameter, config = update.parameter, update.config
+    parameter, plan = update.parameter, update.plan
     variables = {key: parameter.variable(key) for key in update.keys}
     stored = {
         key: jax.ShapeDtypeStruct(variable.shape, variable.dtype)
         for key, variable in variables.items()
     }
-    number = jax.ShapeDtypeStruct((), parameter.working)
+    number = jax.ShapeDtypeStruct((), parameter.compute_dtype)
     gradient = Gradient(
-        None if config.accumulates else stored[WEIGHT],
-        clip_factor=number if config.clip == "clipnorm" else None,
+        None if plan.accumulates else stored[WEIGHT],
+        clip_factor=number if plan.clip == "clipnorm" else None,
     )
-    scalars = jax.eval_shape(lambda: step_scalars.example(parameter, config))
+    scalars = jax.eval_shape(lambda: step_scalars.example(parameter, plan))
     typed = jax.tree.map(lambda x: number if x.weak_type else x, scalars)
     return (stored, gradient), typed
 

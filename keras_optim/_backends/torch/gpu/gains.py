@@ -32,7 +32,7 @@ class _Gains(After):
         gains, state = self.gains(stored, self.blocks(stored), scalars)
         new = self.encoded(stored, state, gradient, scalars)
         for i, gain in enumerate(gains):
-            gain = tracing.as_tensor(gain, torch.float32, scalars.number.device)
+            gain = tracing.as_tensor(gain, torch.float32, scalars.step.device)
             new[_gain_key(i)] = gain[(None,) * (3 - gain.dim())]
         return new
 
@@ -52,7 +52,7 @@ class GainsKernel(Stacked):
     ) -> None:
         if after.parameter.starts_from_weight:
             raise Unsuited(f"The gains would need the {WEIGHT}.")
-        super().__init__(_Gains(after.parameter, after.config), parameters)
+        super().__init__(_Gains(after.parameter, after.plan), parameters)
         blocks = after.parameter.view.blocks
         specs = tracing.specs_of(self.pass_) | {
             block_key(i): tracing.Spec(x, dtype) for i, x in enumerate(blocks)

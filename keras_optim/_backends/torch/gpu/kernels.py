@@ -180,7 +180,7 @@ class GpuKernels(TorchKernels):
         others = [p for p in parameters if p.index not in taken]
         for bucket in into_buckets(others):
             for alike in by_view(bucket.parameters):
-                pass_ = measure(alike[0], self.plan.config)
+                pass_ = measure(alike[0], self.plan)
                 if program := self._table_program(pass_, alike):
                     table = Table(alike, self.addresses)
                     jobs.append(
@@ -195,7 +195,7 @@ class GpuKernels(TorchKernels):
             and self.sizes.of_alike(parameter) >= SMALLEST_TABLE
             and len(alike) <= _MAX_TABLE_LENGTH
             and parameter.size > 1
-            and parameter.working == "float32"
+            and parameter.compute_dtype == "float32"
             and parameter.constraint is None
             and parameter.weight.value.device == self.addresses.device
         )

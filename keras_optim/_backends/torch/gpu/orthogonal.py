@@ -186,8 +186,8 @@ class TableOrthogonalKernel:
         self, update: Update, table: Table, blocks: Sequence[Tensor]
     ) -> _Part:
         parameter, device = update.parameter, self.device
-        before, view = Before(parameter, update.config), parameter.view
-        after = After(parameter, update.config, update.averages)
+        before, view = Before(parameter, update.plan), parameter.view
+        after = After(parameter, update.plan, update.averages)
 
         def measured(stored: State, gradient: Gradient, s: Scalars) -> State:
             direction = before.unsplit(stored, gradient, s)[DIRECTION]
