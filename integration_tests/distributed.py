@@ -221,7 +221,7 @@ def run_scenario(devices, scenario, load=None, save=None):
             "hashes": hashes,
             "skipped": int(devices.copies(model.optimizer.skipped_steps)[0]),
             "fast_path": path_of(model.optimizer),
-            "has_rows": bool(model.optimizer._steps._latest.tables),
+            "has_rows": bool(model.optimizer._runner._latest.tables),
             "misplaced": misplaced_state(model.optimizer),
         }
 
@@ -236,7 +236,7 @@ def misplaced_state(optimizer):
 
     return [
         v.path
-        for parameter in optimizer._steps.plan.parameters
+        for parameter in optimizer._runner.plan.parameters
         for v in parameter.state.values()
         if v.shape == parameter.weight.shape
         and not alike(v.value, parameter.weight.value)

@@ -1,4 +1,7 @@
-"""Everything that depends on Keras's private attributes, and nothing else."""
+"""Everything that depends on Keras's private attributes, or patches Keras.
+
+The patches come last, each with its reason.
+"""
 
 import contextlib
 import functools
@@ -83,21 +86,6 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 def in_stateless_scope() -> bool:
     with keras.StatelessScope(initialize_variables=False) as probe:
         return probe.original_scope is not None
-
-
-@contextlib.contextmanager
-def keeping_float64() -> Iterator[None]:
-    """Stops `keras.ops` from narrowing float64 results inside the block."""
-    config: Any = sys.modules[keras.config.floatx.__module__]
-    if getattr(config, "_X64_MODE", None) != "off":
-        yield
-        return
-    # The public setter would also switch JAX's own flags for good.
-    config._X64_MODE = "explicit_x64"
-    try:
-        yield
-    finally:
-        config._X64_MODE = "off"
 
 
 def layout_like(weight: Variable, shape: Shape) -> Any:
@@ -187,10 +175,52 @@ def unwrapped(optimizer: Any) -> list[Any]:
     return [optimizer, *(x for each in inside for x in unwrapped(each))]
 
 
-def route_wrapper_loading(function: Callable[..., None]) -> None:
+def query_and_key(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
+    """The projections of an attention layer."""
+    return layer._query_dense, layer._key_dense
+
+
+def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:
+    """The `TorchModuleWrapper`s that own some of `weights`.
+
+    Such a variable has neither a name nor a link to its layer, so all objects
+    have to be searched.
+    """
+    nameless = {
+        id(w)
+        for w in weights
+        if "/" not in getattr(w, "path", "/")
+        if hasattr(storage_of(w), "requires_grad")  # It is a torch parameter.
+    }
+    if not nameless:
+        return []
+    return [
+        x
+        for x in gc.get_objects()
+        if issubclass(type(x), keras.layers.TorchModuleWrapper)
+        if "_trainable_variables" in vars(x)
+        if not nameless.isdisjoint(map(id, own_weights(x)))
+    ]
+
+
+def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:
+    """The end of JAX's `train_step`: the logs, and the metrics' variables."""
+    return model._update_metrics_variables(*arguments)
+
+
+def table_of(layer: keras.Layer) -> Variable | None:
+    """That of an `Embedding`, once it is built."""
+    return getattr(layer, "_embeddings", None)
+
+
+# Patches of Keras's classes, which last for the process.
+
+
+def patch_wrapper_loading(function: Callable[..., None]) -> None:
     """Has Keras's wrappers load through `function(wrapper, store, load)`.
 
-    `compile` adds one by itself, and none tells the optimizer inside.
+    `compile` adds a wrapper by itself, and it loads all variables by position
+    without asking the optimizer inside. `load` is Keras's own method.
     """
     for name in ("LossScaleOptimizer", "MultiOptimizer"):
         if wrapper := getattr(keras.optimizers, name, None):
@@ -199,17 +229,68 @@ def route_wrapper_loading(function: Callable[..., None]) -> None:
             )
 
 
-def route_multi_setting(function: Callable[..., None]) -> None:
-    """Makes `MultiOptimizer.set_weights` `function(multi, weights, assign)`."""
+def patch_multi_set_weights(function: Callable[..., None]) -> None:
+    """Makes `MultiOptimizer.set_weights` `function(multi, weights, assign)`.
+
+    Keras's own method, `assign`, cuts the list by the inner optimizers' present
+    counts of variables, and a list of format 1 is shorter.
+    """
     if multi := getattr(keras.optimizers, "MultiOptimizer", None):
         multi.set_weights = functools.partialmethod(
             function, assign=multi.set_weights
         )
 
 
+@functools.cache
+def patch_embedding_call(lookup: Callable[[keras.Layer, Any], Any]) -> None:
+    """Has `Embedding.call` return `lookup(layer, inputs)`, unless that is None.
+
+    Subclasses reach the lookup through `super()`, so a patch of one layer would
+    miss it. Only `use_sparse_gradients` asks for this.
+    """
+    plain = keras.layers.Embedding.call
+
+    @functools.wraps(plain)
+    def call(self: keras.Layer, inputs: Any) -> Any:
+        rows = lookup(self, inputs)
+        return plain(self, inputs) if rows is None else rows
+
+    keras.layers.Embedding.call = call
+
+
+# Patches of one object, or for one block.
+
+
+def patch_train_function(model: keras.Model, make: Callable[..., Any]) -> None:
+    """Replaces the model's `make_train_function`.
+
+    It is the only call that comes after `compile` and before a step is traced,
+    which is when sparse lookups have to be set up.
+    """
+    shadow(model, "make_train_function", make)
+
+
+def patch_wrapper_class(wrapper: Any, subclass: type) -> None:
+    """Turns Keras's `LossScaleOptimizer` into an instance of `subclass`.
+
+    `compile` adds Keras's under `mixed_float16`, and it takes no sparse rows. A
+    new wrapper would lose the variables that the model already tracks.
+    """
+    object.__setattr__(wrapper, "__class__", subclass)
+
+
+def shadow(target: Any, name: str, value: Any) -> None:
+    """Sets an attribute that neither Keras nor a backend tracks or saves."""
+    vars(target)[name] = value
+
+
 @contextlib.contextmanager
 def replacing(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadows a method of one object, unseen by Keras's tracking."""
+    """Shadows a method of one object, unseen by Keras's tracking.
+
+    JAX's sparse lookups replace `train_step` so, because Keras's own takes
+    the gradient of whole tables.
+    """
     own = vars(target)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -226,6 +307,7 @@ def watching_attention(
     """Calls `adjust(logits, head_axis)` whenever an attention layer runs.
 
     Masked logits are -inf. It returns a factor for each head's query and key.
+    The layer has no hook for its logits, so its method is replaced meanwhile.
     """
     attend = layer._compute_attention
     is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
@@ -259,39 +341,21 @@ def watching_attention(
     return replacing(layer, "_compute_attention", adjusted)
 
 
-def query_and_key(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
-    """The projections of an attention layer."""
-    return layer._query_dense, layer._key_dense
+def precision(dtype: str) -> contextlib.AbstractContextManager[None]:
+    """A block in which `keras.ops` keeps results of the type `dtype`."""
+    return keeping_float64() if dtype == "float64" else contextlib.nullcontext()
 
 
-def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:
-    """The `TorchModuleWrapper`s that own some of `weights`.
-
-    Such a variable has neither a name nor a link to its layer, so all objects
-    have to be searched.
-    """
-    nameless = {id(w) for w in weights if "/" not in getattr(w, "path", "/")}
-    if not nameless or keras.backend.backend() != "torch":
-        return []
-    return [
-        x
-        for x in gc.get_objects()
-        if issubclass(type(x), keras.layers.TorchModuleWrapper)
-        if "_trainable_variables" in vars(x)
-        if not nameless.isdisjoint(map(id, own_weights(x)))
-    ]
-
-
-def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:
-    """The end of JAX's `train_step`: the logs, and the metrics' variables."""
-    return model._update_metrics_variables(*arguments)
-
-
-def table_of(layer: keras.Layer) -> Variable | None:
-    """That of an `Embedding`, once it is built."""
-    return getattr(layer, "_embeddings", None)
-
-
-def shadow(target: Any, name: str, value: Any) -> None:
-    """Sets an attribute that neither Keras nor a backend tracks or saves."""
-    vars(target)[name] = value
+@contextlib.contextmanager
+def keeping_float64() -> Iterator[None]:
+    """Stops `keras.ops` from narrowing float64 results inside the block."""
+    config: Any = sys.modules[keras.config.floatx.__module__]
+    if getattr(config, "_X64_MODE", None) != "off":
+        yield
+        return
+    # The public setter would also switch JAX's own flags for good.
+    config._X64_MODE = "explicit_x64"
+    try:
+        yield
+    finally:
+        config._X64_MODE = "off"

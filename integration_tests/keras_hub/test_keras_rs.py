@@ -41,5 +41,5 @@ def test_a_retrieval_model():
         model.compile(RowwiseAdagrad(0.1, epsilon=1e-3))
         fit(model, x, y)
         updates.append([w - w0 for w, w0 in zip(model.get_weights(), start)])
-    assert len(model.optimizer._steps._latest.tables) == 2
+    assert len(model.optimizer._runner._latest.tables) == 2
     assert_close(*updates, 1e-3)

@@ -51,7 +51,7 @@ def check(optimizer: type[Optimizer], **arguments: Any) -> None:
             "optimizer", "a subclass of `rules.Optimizer`", optimizer
         )
     make = functools.partial(optimizer, **arguments)
-    rule = RULES[make()._rule_name]
+    rule = RULES[make()._handle().rule_name]
     # A fast orthogonalisation is done in 16 bits.
     tolerance = 0.05 if issubclass(rule, OrthogonalRule) else 1e-3
     low_bit = functools.partial(make, state_dtype="sfp8", use_ema=True)

@@ -15,8 +15,10 @@ from keras_optim._addons import finding
 from keras_optim._addons import plots
 from keras_optim._addons.wrapper import LossScaleOptimizer
 from keras_optim._base import diagnosis
+from keras_optim._base.handle import Handle
 from keras_optim._base.optimizer import Optimizer
-from keras_optim._base.reports import WRAPPER_SKIPS
+from keras_optim._base.skips import WRAPPER_SKIPS
+from keras_optim._base.skips import culprits
 from keras_optim._tensors import to_numpy
 
 Logs = dict[str, Any] | None
@@ -99,7 +101,7 @@ class OptimizerMonitor(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         model, batches, self._batch = self.model, batch - self._batch, batch
         for watch in self._watches:
-            watch.look(batches)
+            watch.update(batches)
             if logs is not None:
                 logs.update(watch.logs(ends_epoch=False))
             if watch.streak >= (self.max_consecutive_skips or math.inf):
@@ -136,12 +138,11 @@ class OptimizerMonitor(keras.callbacks.Callback):
         return figure
 
     def _by_layer(self) -> dict[str, float]:
-        plans = [
-            w.optimizer._steps.plan for w in self._watches if w.optimizer._steps
-        ]
+        plans = [watch.handle.plan for watch in self._watches]
         weights = [
             (p, norm)
             for plan in plans
+            if plan is not None
             for p, norm in zip(plan.parameters, plan.statistics.norms())
         ]
         paths, logs = _distinct([p.route.path for p, _ in weights]), {}
@@ -167,6 +168,8 @@ class _Watch:
 
     Attributes:
         streak: The latest steps that were all skipped.
+        wrapper_skips: Whether a wrapper skips steps before they reach the
+            optimizer, which then cannot count them.
     """
 
     def __init__(
@@ -181,28 +184,33 @@ class _Watch:
         ]
         self.wrapper = wrappers[0] if wrappers else None
         self.is_scaled = self.wrapper is not None
-        self.skips_unseen = self.is_scaled and not (
+        self.wrapper_skips = self.is_scaled and not (
             isinstance(self.wrapper, LossScaleOptimizer)
             and self.wrapper.inner_optimizer is optimizer
         )
         self.streak, self.has_warned = 0, False
         self.calls, self.skips, self.norm = self._counters()
-        steps = optimizer._steps
-        self.nonfinite = steps.plan.statistics.counts() if steps else 0
+        plan = self.handle.plan
+        self.nonfinite = plan.statistics.counts() if plan else 0
 
-    def look(self, batches: int) -> None:
+    @property
+    def handle(self) -> Handle:
+        """A new one each time, as `fit` may be what builds the optimizer."""
+        return self.optimizer._handle()
+
+    def update(self, batches: int) -> None:
         calls, skips, self.norm = self._counters()
         new, has_moved = skips - self.skips, calls != self.calls
         self.calls, self.skips = calls, skips
         self.streak = (
             0
             if has_moved
-            else self.streak + (batches if self.skips_unseen else new)
+            else self.streak + (batches if self.wrapper_skips else new)
         )
-        if steps := new and self.optimizer._steps:
-            norm = float(np.linalg.norm(steps.plan.statistics.norms()))
+        if new and (plan := self.handle.plan):
+            norm = float(np.linalg.norm(plan.statistics.norms()))
             self.norm = self.norm if has_moved and math.isfinite(norm) else norm
-        elif self.skips_unseen and not has_moved:
+        elif self.wrapper_skips and not has_moved:
             self.norm = math.nan
         if not self.is_scaled and new:
             self.warn_once("has skipped a step")
@@ -213,10 +221,7 @@ class _Watch:
         optimizer = self.optimizer
         logs = {"gradient_norm": self.norm, "skipped_steps": self.skips}
         # Run eagerly, a schedule can take longer than a training step.
-        if (
-            ends_epoch
-            or not optimizer._settings.values["learning_rate"].is_function
-        ):
+        if ends_epoch or not self.handle.has_rate_function:
             rate = keras.ops.convert_to_tensor(optimizer.learning_rate)
             logs["learning_rate"] = float(to_numpy(rate).item())
         if self.is_scaled:
@@ -224,15 +229,16 @@ class _Watch:
         return {self.prefix + key: value for key, value in logs.items()}
 
     def warn(self, what: str) -> None:
-        self.has_warned = self.optimizer._seen.is_told = True
+        handle = self.handle
+        self.has_warned = handle.skips.monitor_has_warned = True
         if self.is_scaled:
             what += f", and its loss scale has collapsed to {self._scale():g}"
         cause = (
             WRAPPER_SKIPS
-            if self.skips_unseen
-            else self.optimizer._culprits(self.nonfinite)
+            if self.wrapper_skips or handle.plan is None
+            else culprits(handle.plan, self.nonfinite)
         )
-        self.optimizer._warn(what, cause)
+        handle.skips.warn(what, cause)
 
     def warn_once(self, what: str) -> None:
         if not self.has_warned:
@@ -245,7 +251,7 @@ class _Watch:
         return float(to_numpy(self.wrapper.dynamic_scale))
 
     def _counters(self) -> tuple[int, int, float]:
-        calls, skips, norm = map(to_numpy, self.optimizer._counters())
+        calls, skips, norm = map(to_numpy, self.handle.counters)
         return int(calls), int(skips), float(norm)
 
 

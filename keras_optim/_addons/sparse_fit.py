@@ -65,7 +65,7 @@ def use_sparse_gradients(model: keras.Model, layers: Any = None) -> None:
     for layer, use in uses.items():
         if use:
             _stays_dense(layer, use, is_named=layers is not None)
-    _route_lookups()
+    internals.patch_embedding_call(_lookup)
     tables = vars(model).get("_keras_optim_tables") or _Tables(model)
     tables.add(
         [layer for layer, use in uses.items() if not use], layers is not None
@@ -78,11 +78,11 @@ class _Tables:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         self.is_named: dict[keras.Layer, bool] = {}
-        self.told: set[keras.Layer] = set()
+        self.warned: set[keras.Layer] = set()
         self.lookups = BACKEND.lookups(model, self.variables)
-        self.make_plainly = model.make_train_function
+        self.keras_make_train_function = model.make_train_function
         internals.shadow(model, "_keras_optim_tables", self)
-        internals.shadow(model, "make_train_function", self.make_train_function)
+        internals.patch_train_function(model, self.make_train_function)
 
     def add(self, layers: Sequence[keras.Layer], is_named: bool) -> None:
         for layer in layers:
@@ -104,10 +104,9 @@ class _Tables:
 
     def make_train_function(self, force: bool = False) -> Any:
         optimizer = self.model.optimizer
-        # `compile` adds Keras's wrapper under `mixed_float16`. Ours takes rows.
         if type(optimizer) is keras.optimizers.LossScaleOptimizer:
             if isinstance(optimizer.inner_optimizer, Optimizer):
-                object.__setattr__(optimizer, "__class__", LossScaleOptimizer)
+                internals.patch_wrapper_class(optimizer, LossScaleOptimizer)
         if not (self.variables() or self._takes_rows()):
             for layer in self.is_named:
                 self._on_dense(
@@ -116,7 +115,7 @@ class _Tables:
                     "rows",
                 )
         with self.lookups.making_train_function():
-            return self.make_plainly(force)
+            return self.keras_make_train_function(force)
 
     def _takes_rows(self) -> bool:
         """Without `compile`, the user's own loop decides what gets them."""
@@ -132,9 +131,9 @@ class _Tables:
         )
 
     def _on_dense(self, layer: keras.Layer, why: str) -> None:
-        if layer not in self.told:
+        if layer not in self.warned:
             _stays_dense(layer, why, self.is_named[layer])
-            self.told.add(layer)
+            self.warned.add(layer)
 
 
 def _other_use(layer: keras.Layer) -> str | None:
@@ -155,20 +154,11 @@ def _stays_dense(layer: keras.Layer, why: str, is_named: bool) -> None:
     warnings.warn(f"{message} It stays dense.", stacklevel=3)
 
 
-@functools.cache
-def _route_lookups() -> None:
-    """Wraps `Embedding.call`, which subclasses reach through `super()`."""
-    plain = keras.layers.Embedding.call
-
-    @functools.wraps(plain)
-    def call(self: keras.Layer, inputs: Any) -> Any:
-        lookups = vars(self).get("_keras_optim_lookups")
-        if lookups is None or not BACKEND.is_dense(inputs):
-            return plain(self, inputs)
-        table = internals.table_of(self)
-        rows = lookups.take(table, inputs) if self.embeddings is table else None
-        if rows is None:
-            return plain(self, inputs)
-        return ops.cast(rows, self.compute_dtype)
-
-    keras.layers.Embedding.call = call
+def _lookup(layer: keras.Layer, inputs: Any) -> Any:
+    """The layer's output from rows, or None to leave the lookup to Keras."""
+    lookups = vars(layer).get("_keras_optim_lookups")
+    if lookups is None or not BACKEND.is_dense(inputs):
+        return None
+    table = internals.table_of(layer)
+    rows = lookups.take(table, inputs) if layer.embeddings is table else None
+    return None if rows is None else ops.cast(rows, layer.compute_dtype)

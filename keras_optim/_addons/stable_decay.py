@@ -73,8 +73,8 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
         end = self.end_fraction
         value = self.peak * (end + (1 - end) * _SHAPES[self.shape](progress))
         if self.warmup_steps:
-            warmth = ops.cast(step, "float32") / self.warmup_steps
-            value = value * ops.clip(warmth, 0.0, 1.0)
+            warmup = ops.cast(step, "float32") / self.warmup_steps
+            value = value * ops.clip(warmup, 0.0, 1.0)
         return value
 
     def get_config(self) -> dict[str, Any]:

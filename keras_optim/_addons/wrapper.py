@@ -7,8 +7,8 @@ import keras
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
+from keras_optim._base import calls
 from keras_optim._base.optimizer import Optimizer
-from keras_optim._base.optimizer import given_skip
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -73,22 +73,19 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         skip: Any = None,
     ) -> None:
         """Takes one step on the gradients of `scale_loss(loss)`."""
-        inner = self.inner_optimizer
         if not self._wraps_ours(skip):
             super().apply(grads, trainable_variables)
             return
+        inner = self.inner_optimizer._handle()
         if trainable_variables is None:
-            parameters = inner._parameters_for(None, len(grads))
+            parameters = calls.unfrozen(inner.plan, len(grads))
             trainable_variables = [p.weight for p in parameters]
         weights = list(trainable_variables)
         self.build(weights)
-        inner._steps.loss_scale = LossScale(
+        loss_scale = LossScale(
             self.dynamic_scale, self.step_counter, self.dynamic_growth_steps
         )
-        try:
-            inner.apply(grads, weights, **given_skip(skip))
-        finally:
-            inner._steps.loss_scale = None
+        inner.apply_scaled(grads, weights, skip, loss_scale)
 
     def stateless_apply(
         self,
@@ -99,13 +96,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         skip: Any = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` as a pure function, on JAX and torch."""
+        arguments = optimizer_variables, grads, trainable_variables
         if not (self._wraps_ours(skip) and self.built):
-            return super().stateless_apply(
-                optimizer_variables, grads, trainable_variables
-            )
-        return self.inner_optimizer._apply_purely(
-            self, optimizer_variables, grads, trainable_variables, skip
-        )
+            return super().stateless_apply(*arguments)
+        if not BACKEND.is_stateless:  # Keras's own error says what to use.
+            return self.inner_optimizer.stateless_apply(*arguments)
+        plan = self.inner_optimizer._handle().plan
+        return calls.stateless_apply(self, plan, *arguments, skip)
 
     def exclude_from_weight_decay(
         self, var_list: Any = None, var_names: Any = None

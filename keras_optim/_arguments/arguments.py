@@ -8,27 +8,34 @@ numbers from a variable, so that assigning one recompiles nothing.
 import dataclasses
 import inspect
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
+from typing import Protocol
 
 import keras
 import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
-from keras_optim._arguments.sources import CLIPS
-from keras_optim._arguments.sources import Schedule
-from keras_optim._arguments.sources import Settings
-from keras_optim._arguments.sources import Source
-from keras_optim._arguments.sources import is_off
-from keras_optim._arguments.sources import number_in
-from keras_optim._arguments.sources import schedule_in_the_way
-from keras_optim._arguments.sources import too_late
+from keras_optim._arguments.settings import CLIPS
+from keras_optim._arguments.settings import HyperValue
+from keras_optim._arguments.settings import Schedule
+from keras_optim._arguments.settings import Settings
+from keras_optim._arguments.settings import is_off
+from keras_optim._arguments.settings import not_assignable
+from keras_optim._arguments.settings import number_in
+from keras_optim._arguments.settings import too_late
 from keras_optim._backends import BACKEND
 
 
+class Owner(Protocol):
+    """An optimizer, as far as the arguments that it declares know it."""
+
+    _settings: Settings
+
+
 class Argument:
-    """What `Option` and `Hyper` share."""
+    """A descriptor that keeps its value in the optimizer's `Settings`."""
 
     def __init__(
         self, check: checks.Check | None = None, default: Any = None
@@ -39,27 +46,37 @@ class Argument:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(
-        self, optimizer: "Host | None", owner: type | None = None
-    ) -> Any:
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         if optimizer is None:
             return self
-        if self.name not in optimizer._settings.values:
+        settings = optimizer._settings
+        if (
+            self.name not in settings.options
+            and self.name not in settings.hypers
+        ):
             raise AttributeError(self.name)
         return self.read(optimizer)
 
-    def __set__(self, optimizer: "Host", value: Any) -> None:
+    def __set__(self, optimizer: Owner, value: Any) -> None:
+        self.assign(optimizer._settings, value)
+
+    def read(self, optimizer: Owner) -> Any:
+        """The value of the optimizer's attribute."""
+        return self.current(optimizer._settings)
+
+    def assign(self, settings: Settings, value: Any) -> None:
+        raise NotImplementedError
+
+    def current(self, settings: Settings) -> Any:
+        """The value now, in a form that the constructor takes."""
         raise NotImplementedError
 
     def convert(self, value: Any) -> Any:
         """Checks `value` and returns it in the form that is stored."""
         return self.check(self.name, value)
 
-    def read(self, optimizer: "Host") -> Any:
-        return optimizer._settings.values[self.name]
-
-    def serialize(self, optimizer: "Host") -> Any:
-        return _as_lists(self.read(optimizer))
+    def serialize(self, value: Any) -> Any:
+        return _as_lists(value)
 
     def deserialize(self, saved: Any, custom_objects: Any) -> Any:
         return saved
@@ -78,11 +95,14 @@ class Option(Argument):
     ...     nesterov = rules.Option(rules.checks.flag)
     """
 
-    def __set__(self, optimizer: "Host", value: Any) -> None:
+    def assign(self, settings: Settings, value: Any) -> None:
         value = self.convert(value)
-        if optimizer._settings.sealed and value != self.read(optimizer):
+        if settings.is_built and value != self.current(settings):
             raise too_late(self.name, "it shapes the step", value)
-        optimizer._settings.values[self.name] = value
+        settings.options[self.name] = value
+
+    def current(self, settings: Settings) -> Any:
+        return settings.options[self.name]
 
 
 class Hyper(Argument):
@@ -115,16 +135,18 @@ class Hyper(Argument):
         self.named = {None: 0.0} if switch else dict(named or {})
         self.switch, self.floor = switch, floor
 
-    def __set__(self, optimizer: "Host", value: Any) -> None:
-        settings = optimizer._settings
+    def assign(self, settings: Settings, value: Any) -> None:
         value = self.convert(value)
-        source = settings.values.get(self.name)
-        if source is None or not (settings.sealed or source.variable_fits):
-            source = settings.values[self.name] = Source(self)
-        if settings.sealed:
-            source.check_assignment(value, settings.is_traced)
+        hyper = settings.hypers.get(self.name)
+        if hyper is None or not (settings.is_built or hyper.owns_variable):
+            hyper = settings.hypers[self.name] = HyperValue(self)
+        if settings.is_built:
+            hyper.check_assignment(value, settings.is_traced)
             settings.undo_zeroing()
-        source.assign(value)
+        hyper.assign(value)
+
+    def current(self, settings: Settings) -> Any:
+        return settings.current(self.name)
 
     def convert(self, value: Any) -> Any:
         if isinstance(value, str | None) and value in self.named:
@@ -151,11 +173,7 @@ class Hyper(Argument):
             return value
         return self.check(self.name, value)
 
-    def read(self, optimizer: "Host") -> Any:
-        return optimizer._settings.current(self.name)
-
-    def serialize(self, optimizer: "Host") -> Any:
-        value = optimizer._settings.current(self.name)
+    def serialize(self, value: Any) -> Any:
         if isinstance(value, Schedule):
             return keras.optimizers.schedules.serialize(value)
         if callable(value):
@@ -175,13 +193,12 @@ class Clip(Hyper):
         check = dataclasses.replace(checks.NON_NEGATIVE, largest=math.inf)
         super().__init__(check, switch=True)
 
-    def __set__(self, optimizer: "Host", value: Any) -> None:
-        settings = optimizer._settings
-        if settings.sealed and not is_off(value):
-            others = {k: settings.values[k] for k in CLIPS if k != self.name}
+    def assign(self, settings: Settings, value: Any) -> None:
+        if settings.is_built and not is_off(value):
+            others = {k: settings.hypers[k] for k in CLIPS if k != self.name}
             on = {k: x.given for k, x in others.items() if not x.is_off}
             check_one_clip(on | {self.name: value})
-        super().__set__(optimizer, value)
+        super().assign(settings, value)
 
 
 def check_one_clip(clips: Mapping[str, Any]) -> None:
@@ -196,44 +213,52 @@ def check_one_clip(clips: Mapping[str, Any]) -> None:
 class LearningRate(Hyper):
     """As in Keras, this one is a variable from the start and reads as one."""
 
-    def __set__(self, optimizer: "Host", value: Any) -> None:
-        source = optimizer._settings.values.get(self.name)
-        if source and isinstance(source.given, Schedule):
-            if not callable(value):
-                raise schedule_in_the_way(self.name, value)
-        super().__set__(optimizer, value)
-        source = optimizer._settings.values[self.name]
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        settings: Settings = optimizer._settings
+        rate = settings.hypers.get(self.name)
+        if rate and isinstance(rate.given, Schedule) and not callable(value):
+            raise not_assignable(self.name, value)
+        self.assign(settings, value)
+        rate = settings.hypers[self.name]
         wide = keras.config.floatx() == "float64"
-        source.materialize(optimizer, "float64" if wide else "float32")
+        rate.materialize(optimizer, "float64" if wide else "float32")
         optimizer._publish_rate(
-            source.given if source.is_function else source.variable
+            rate.given if rate.is_function else rate.variable
         )
 
-    def read(self, optimizer: "Host") -> Any:
-        source = optimizer._settings.values[self.name]
-        if source.is_function:
-            return source.call(optimizer._call_counter())
-        return source.variable
+    def read(self, optimizer: Any) -> Any:
+        rate = optimizer._settings.hypers[self.name]
+        if rate.is_function:
+            return rate.call(optimizer._call_counter())
+        return rate.variable
 
 
-class Host(internals.KerasOptimizer):
-    """An optimizer, as far as its arguments know it."""
+def assign_all(optimizer: Owner, given: Mapping[str, Any]) -> None:
+    """Sets each declared argument to its `given` value, or its default."""
+    given, known = dict(given), declared(type(optimizer))
+    if given.pop("decay", None) is not None:
+        warnings.warn("Argument `decay` is ignored, as in Keras.", stacklevel=4)
+    if unknown := {k: v for k, v in given.items() if k not in known}:
+        raise ValueError(
+            f"Argument(s) not recognized: {unknown}. "
+            f"{type(optimizer).__name__} takes {sorted(known)}."
+        )
+    for name, argument in known.items():
+        argument.__set__(optimizer, given.get(name, argument.default))
+    settings = optimizer._settings
+    check_combination(settings)
+    if not (rate := settings.hypers["learning_rate"]).is_function:
+        with BACKEND.eagerly():
+            settings.initial_rate = rate.current()
 
-    _settings: Settings
 
-    def _take_over(self, assigned: Mapping[str, Any]) -> None:
-        """Sets the arguments that a file has `assigned`, where they fit."""
-        settings = self._settings
-        for name, source in settings.sources().items():
-            value = assigned.get(name, source.given)
-            keeps_shape = source.is_off == is_off(value) or not (
-                source.is_pinned_off or source.argument.switch
-            )
-            if name in assigned and keeps_shape and not source.is_function:
-                if is_off(value) and not source.is_off and not self.built:
-                    settings.keeps_state_for.add(name)
-                source.argument.__set__(self, value)
-                settings.values[name].is_reassigned = True
+def check_combination(settings: Settings) -> None:
+    """Raises if arguments that are each valid do not go together."""
+    check_one_clip({name: settings.current(name) for name in CLIPS})
+    micro_batches = settings.options["gradient_accumulation_steps"] or 1
+    check = checks.count_or_off(1, (2**31 - 1) // micro_batches)
+    for name in ("ema_update_frequency", "ema_overwrite_frequency"):
+        check(name, settings.options[name])
 
 
 def declared(cls: type) -> dict[str, Argument]:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_optim import _checks as checks
-from keras_optim._arguments.arguments import Host
 from keras_optim._arguments.arguments import Hyper
 from keras_optim._arguments.arguments import Option
-from keras_optim._backends import BACKEND
+from keras_optim._arguments.settings import Settings
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.group import Group
 from keras_optim._routing.group import check_groups
@@ -17,41 +16,42 @@ from keras_optim._routing.group import key_of
 from keras_optim._types import Variable
 
 UNSET = -1.0
+"""How a rate that the group leaves to others is stored in its variable."""
 
 
 class Groups(Option):
+    """The list is fixed at build, but named groups' rates stay assignable."""
+
     def __init__(self) -> None:
         super().__init__(check_groups)
 
-    def __set__(self, optimizer: Host, value: Any) -> None:
-        super().__set__(optimizer, value)
-        settings = optimizer._settings
-        if settings.sealed:
+    def assign(self, settings: Settings, value: Any) -> None:
+        earlier = settings.options.get(self.name, ())
+        super().assign(settings, value)
+        if settings.is_built:
             return
-        for key in [k for k in settings.values if k.startswith("group_")]:
-            if not hasattr(type(optimizer), key):
-                del settings.values[key]
-        for group in settings.values[self.name]:
+        for group in earlier:
+            for field in RATE_FIELDS if group.name else ():
+                settings.hypers.pop(key_of(group.name, field), None)
+        for group in settings.options[self.name]:
             for field in RATE_FIELDS if group.name else ():
                 argument = Hyper(checks.NON_NEGATIVE, named={None: UNSET})
                 argument.name = key_of(group.name, field)
-                argument.__set__(optimizer, getattr(group, field))
+                argument.assign(settings, getattr(group, field))
 
-    def read(self, optimizer: Host) -> list[Group]:
-        groups = list(super().read(optimizer))
+    def current(self, settings: Settings) -> list[Group]:
+        groups = list(super().current(settings))
         for place, group in enumerate(groups):
             for field in RATE_FIELDS if group.name else ():
-                value = optimizer._settings.current(key_of(group.name, field))
+                value = settings.current(key_of(group.name, field))
                 value = None if value == UNSET else value
                 if value != getattr(group, field):
                     groups[place] = copy.copy(groups[place])
                     setattr(groups[place], field, value)
         return groups
 
-    def serialize(self, optimizer: Any) -> Any:
-        model = BACKEND.unwrap(optimizer._setup.model)
-        weights = [] if model is None else model.trainable_variables
-        return [g._to_config() for g in resolved(self.read(optimizer), weights)]
+    def serialize(self, value: Sequence[Group]) -> Any:
+        return [group._to_config() for group in value]
 
     def deserialize(self, saved: Any, custom_objects: Any) -> Any:
         return [
@@ -67,9 +67,9 @@ def resolved(
     return [g._selecting(g._selection.without_objects(weights)) for g in groups]
 
 
-def assign(optimizer: Any, name: str, fields: Mapping[str, Any]) -> None:
-    """Sets those of a named group's `fields` that are not None, or none."""
-    names = [group.name for group in optimizer.groups if group.name]
+def set_rates(settings: Settings, name: str, fields: Mapping[str, Any]) -> None:
+    """Sets a named group's `fields` that are not None, if all are valid."""
+    names = [group.name for group in settings.options["groups"] if group.name]
     if name not in names:
         choices = ", ".join(map(repr, names))
         allowed = (
@@ -84,5 +84,5 @@ def assign(optimizer: Any, name: str, fields: Mapping[str, Any]) -> None:
         if value is not None
     }
     for key, number in numbers.items():
-        optimizer._settings.values[key].argument.__set__(optimizer, number)
-        optimizer._settings.values[key].is_reassigned = True
+        settings.hypers[key].argument.assign(settings, number)
+        settings.hypers[key].is_reassigned = True

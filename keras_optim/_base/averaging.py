@@ -1,15 +1,20 @@
 """The weights to evaluate with, outside a step."""
 
 import contextlib
+from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Mapping
 
+import numpy as np
 from keras import ops
 
 from keras_optim._backends import BACKEND
+from keras_optim._base.runner import Runner
+from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
+from keras_optim._keras_internals import precision
 from keras_optim._state import formats
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.keys import WEIGHT
@@ -22,23 +27,110 @@ from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
 from keras_optim._types import State
 from keras_optim._types import Tensor
+from keras_optim._types import Variable
 
-NO_STEPS = (
+_NO_STEPS = (
     "No step can be taken inside `averaged_weights()`: it would be lost when "
     "the weights come back."
 )
 
 
-def has_own_point(rule: type[Rule]) -> bool:
-    """Whether the rule names other weights to evaluate with."""
-    return rule.evaluation_weight is not Rule.evaluation_weight
+class Averaging:
+    """Moves one optimizer's weights between training and evaluation.
+
+    Attributes:
+        runner: The optimizer's, once it is built. Until then nothing moves.
+        is_swapped: Whether the model holds the averages now.
+        training_weights: By index, those that `fit` replaces with averages.
+    """
+
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self.is_swapped = False
+        self.training_weights: dict[int, np.ndarray] = {}
+
+    def check_can_step(self) -> None:
+        if self.is_swapped:
+            raise RuntimeError(_NO_STEPS)
+
+    @contextlib.contextmanager
+    def swapped_in(self, is_enabled: bool) -> Iterator[None]:
+        """The body of `Optimizer.averaged_weights`."""
+        if not is_enabled:
+            raise ValueError(
+                "`averaged_weights()` needs an optimizer that averages. "
+                "Received: use_ema=False"
+            )
+        if self.runner is None:
+            yield
+            return
+        plan = self.runner.plan
+        values = {} if plan.use_ema else self.runner.values()
+        was_swapped, self.is_swapped = self.is_swapped, True
+        try:
+            with _swapped_in(BACKEND.store(), plan, values):
+                yield
+        finally:
+            self.is_swapped = was_swapped
+
+    def finalize(self, indices: Iterable[int | None]) -> None:
+        """Under `use_ema`, replaces these weights with their averages."""
+        if self.runner is not None and self.runner.plan.use_ema:
+            for index in indices:
+                if index is not None:
+                    _overwrite(
+                        BACKEND.store(), self.runner.plan.parameters[index]
+                    )
+
+    def variables_to_swap(self) -> list[Variable]:
+        """Each weight's average, for Keras's `SwapEMAWeights`."""
+        parameters = self.runner.plan.parameters if self.runner else []
+        for parameter in parameters:
+            _refresh(BACKEND.store(), parameter)
+        return [parameter.state[AVERAGE] for parameter in parameters]
+
+    def move(self, to_evaluation: bool) -> None:
+        """Moves the weights of rules that record which point they hold."""
+        if (runner := self.runner) and not runner.plan.use_ema:
+            with precision(runner.plan.dtype):
+                _move(
+                    BACKEND.store(), runner.plan, runner.values(), to_evaluation
+                )
+
+    def keep_training_weights(self) -> None:
+        """Under `use_ema`, copies the weights before `fit` may replace them."""
+        if self.runner is not None and self.runner.plan.use_ema:
+            self.training_weights = {
+                p.index: np.array(to_numpy(p.weight)) for p in self._unfrozen()
+            }
+
+    def restore_training_weights(self) -> None:
+        """Puts those copies back, where the model still holds the average."""
+        kept, self.training_weights = self.training_weights, {}
+        store = BACKEND.store()
+        for p in self._unfrozen() if kept else ():
+            mean = cast(store.read(p.state[AVERAGE]), p.dtype)
+            if p.index in kept and ops.all(store.read(p.weight) == mean):
+                BACKEND.assign(p.weight, kept[p.index])
+
+    def _unfrozen(self) -> list[Parameter]:
+        parameters = self.runner.plan.parameters if self.runner else []
+        return [p for p in parameters if not p.is_frozen]
+
+
+def is_enabled(use_ema: bool, rule_names: Iterable[str]) -> bool:
+    """Whether such an optimizer has other weights to evaluate with."""
+    return use_ema or any(
+        RULES[name].evaluation_weight is not Rule.evaluation_weight
+        for name in rule_names
+    )
 
 
 @contextlib.contextmanager
-def swapped_in(
+def _swapped_in(
     store: Store, plan: Plan, values: Mapping[str, Scalar]
 ) -> Iterator[None]:
-    """Holds those weights in the model, and then puts the others back."""
+    """Holds the evaluation weights in the model for the block."""
     parameters = [p for p in plan.parameters if not p.is_frozen]
     originals = [ops.copy(store.read(p.weight)) for p in parameters]
     calls = int(to_numpy(plan.counters.iterations))
@@ -54,29 +146,28 @@ def swapped_in(
     # A step that was compiled earlier runs without asking the optimizer.
     if int(to_numpy(plan.counters.iterations)) != calls:
         raise RuntimeError(
-            f"{NO_STEPS} The weights are those from before the block, but the "
+            f"{_NO_STEPS} The weights are those from before the block, but the "
             "optimizer's state has moved on."
         )
 
 
-def overwrite(store: Store, parameter: Parameter) -> None:
+def _overwrite(store: Store, parameter: Parameter) -> None:
     """Makes the weight its average."""
     if not parameter.is_overwritten:
         weight = average.current(_stored(store, parameter))
         parameter.write(store, formats.encode_weight(weight, parameter.dtype))
 
 
-def refresh(store: Store, parameter: Parameter) -> None:
+def _refresh(store: Store, parameter: Parameter) -> None:
     """Copies the weight, if it is frozen or has no average yet."""
     value_of = formats.decode_weight if parameter.is_frozen else average.current
     value = value_of(_stored(store, parameter))
     store.write(parameter.state[AVERAGE], ops.copy(value))
 
 
-def move(
+def _move(
     store: Store, plan: Plan, values: Mapping[str, Scalar], to_evaluation: bool
 ) -> None:
-    """Moves the weights of rules that keep track of the point they are at."""
     for recipe in plan.recipes.values():
         flag = recipe.clock.get("at_evaluation")
         if flag is None or bool(to_numpy(flag)) == to_evaluation:

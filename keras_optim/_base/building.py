@@ -1,34 +1,25 @@
-"""From arguments and weights to a plan. All is checked before any state is."""
+"""From arguments and routed weights to a plan, its state and its runner."""
 
-import contextlib
-import functools
-import warnings
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
-from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
+from keras_optim._arguments import groups
+from keras_optim._arguments import recipes
+from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
-from keras_optim._contracts.kernel import Gradient
-from keras_optim._contracts.rule import OrthogonalRule
-from keras_optim._routing.selection import Candidates
-from keras_optim._state.bucket import grouped
-from keras_optim._state.keys import WEIGHT
+from keras_optim._base import validation
+from keras_optim._base.runner import Runner
+from keras_optim._keras_internals import KerasOptimizer
+from keras_optim._routing.route import Route
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
-from keras_optim._step import scalars
-from keras_optim._step.orthogonalize import After
-from keras_optim._step.orthogonalize import Before
-from keras_optim._step.update import Update
+from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import dtype_of
-from keras_optim._tensors import shape_of
-from keras_optim._types import State
 from keras_optim._types import Variable
-
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def scalar_dtype(weights: Sequence[Variable]) -> str:
@@ -36,103 +27,41 @@ def scalar_dtype(weights: Sequence[Variable]) -> str:
     return "float64" if is_wide else "float32"
 
 
-def precision(dtype: str) -> contextlib.AbstractContextManager[None]:
-    if dtype == "float64":
-        return internals.keeping_float64()
-    return contextlib.nullcontext()
+def build(
+    optimizer: KerasOptimizer,
+    settings: Settings,
+    counters: Counters,
+    weights: Sequence[Variable],
+    routes: Sequence[Route],
+    model: Any,
+) -> Runner:
+    """Checks everything, then adds the state to `optimizer`'s variables.
 
+    `model` is what was passed as `model=`. From here on, the options in
+    `settings` are fixed.
+    """
+    dtype = scalar_dtype(weights)
+    by_name = recipes.recipes_for(type(optimizer), settings, routes, dtype)
+    parameters = [
+        Parameter(i, weight, route, by_name[route.recipe])
+        for i, (weight, route) in enumerate(zip(weights, routes))
+    ]
+    names = [field.name for field in dataclasses.fields(Plan)[3:]]
+    options = {name: getattr(optimizer, name) for name in names}
+    plan = Plan(parameters, counters, settings.clip(), **options)
+    replicas = BACKEND.replicas(model)
+    plan.placement = BACKEND.placement(plan, replicas)
+    kernels = BACKEND.kernels(plan, optimizer.fast_path, replicas)
+    validation.check_plan(plan)
+    validation.warn_of_low_bits(plan)
 
-def check_weights(candidates: Candidates) -> None:
-    for weight, path in zip(candidates.weights, candidates.paths):
-        if dtype_of(weight) not in _FLOATS:
-            raise ValueError(
-                f"Variable '{path}' must be float16, bfloat16, float32 or "
-                f"float64 to be trained. Received: dtype={dtype_of(weight)}"
-            )
-
-
-def check_plan(plan: Plan) -> None:
-    """Runs the user's code on zeros, so that it cannot fail within a step."""
-    for parameter in plan.parameters:
-        check_constraint(parameter)
-    alike = grouped(plan.parameters, lambda p: (p.recipe.name, p.view, p.dtype))
-    for parameter, *_ in alike:
-        _check_declarations(parameter, plan)
-        is_own = type(parameter.rule).__module__.startswith("keras_optim.")
-        if parameter.size and not is_own:
-            BACKEND.try_out(functools.partial(_update, parameter, plan))
-
-
-def warn_of_low_bits(plan: Plan) -> None:
-    rules = {
-        p.route.rule: p.rule.low_bit_fault
-        for p in plan.parameters
-        if p.rule.low_bit_fault
-        and any(f.is_dithered for f in p.formats.values())
-    }
-    for name, fault in rules.items():
-        warnings.warn(
-            f"Low-bit state does not suit the rule {name!r} with these "
-            f"arguments: {fault}. Use `state_dtype='float32'`, for the "
-            "optimizer or in the `options` of a `Group`.",
-            stacklevel=2,
-        )
-
-
-def check_counts(optimizer: Any) -> None:
-    micro_batches = optimizer.gradient_accumulation_steps or 1
-    for name in ("ema_update_frequency", "ema_overwrite_frequency"):
-        check = checks.count_or_off(1, (2**31 - 1) // micro_batches)
-        check(name, getattr(optimizer, name))
-
-
-def check_constraint(parameter: Parameter) -> None:
-    if (constraint := parameter.weight.constraint) is None:
-        return
-    result = constraint(ops.cast(parameter.weight, parameter.compute_dtype))
-    if shape_of(result) != parameter.shape:
-        raise ValueError(
-            f"The constraint of '{parameter.route.path}' must keep its shape, "
-            f"{parameter.shape}. Received: {shape_of(result)}"
-        )
-
-
-def _check_declarations(parameter: Parameter, plan: Plan) -> None:
-    rule, name = parameter.rule, type(parameter.rule).__name__
-    slots = [format_.slot for format_ in parameter.formats.values()]
-    shapes = [slot.shape for slot in slots if slot.shape is not None]
-    problem = None
-    if rule.lazy and rule.scope not in ("entry", "row"):
-        problem = "is lazy, so its `scope` must be 'entry' or 'row'"
-    elif rule.lazy and parameter.starts_from_weight:
-        problem = "is lazy, so no slot can start from the weight"
-    elif rule.scope == "entry" and set(shapes) - {parameter.shape}:
-        problem = "has the scope 'entry', so slots must have the weight's shape"
-    elif rule.scope == "row" and {s[:1] for s in shapes} - {
-        parameter.shape[:1]
-    }:
-        problem = "has the scope 'row', so slots must have the weight's rows"
-    elif rule.owns_decay and plan.weight_decay_mode == "cautious":
-        problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
-    elif isinstance(rule, OrthogonalRule) and checks.diverges(
-        rule.coefficients
-    ):
-        problem = "has `coefficients` under which singular values pass 10"
-    if problem:
-        raise ValueError(f"{name} {problem}.")
-
-
-def _update(parameter: Parameter, plan: Plan) -> State:
-    stored = {
-        key: ops.zeros(shape, keras.backend.standardize_dtype(dtype))
-        for key, shape, dtype, _ in plan.needed_state(parameter)
-    }
-    stored[WEIGHT] = ops.zeros(parameter.shape, parameter.dtype)
-    gradient, example = (
-        Gradient(stored[WEIGHT]),
-        scalars.example(parameter, plan),
-    )
-    if not isinstance(parameter.rule, OrthogonalRule):
-        return Update(parameter, plan)(stored, gradient, example)
-    stored |= Before(parameter, plan)(stored, gradient, example)
-    return After(parameter, plan)(stored, Gradient(), example)
+    # Nothing raises from here on, so a failed build leaves no variables.
+    settings.materialize(optimizer, dtype)
+    with BACKEND.creating_constants():
+        plan.allocate(optimizer.add_variable, BACKEND)
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            plan.statistics = Statistics.allocate(len(weights), dtype)
+    BACKEND.export_with(optimizer, plan.statistics._asdict())
+    settings.options["groups"] = groups.resolved(optimizer.groups, weights)
+    settings.is_built = True
+    return Runner(kernels, settings, replicas)

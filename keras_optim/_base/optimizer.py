@@ -1,41 +1,47 @@
 """The base class: a thin shell between Keras and the shared step."""
 
 import contextlib
-import dataclasses
-import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
-
-import keras
+from typing import ClassVar
 
 from keras_optim import _checks as checks
-from keras_optim._arguments import arguments as settings
+from keras_optim import _keras_internals as internals
+from keras_optim._arguments import arguments as declarations
 from keras_optim._arguments import groups as named_groups
 from keras_optim._arguments import recipes
 from keras_optim._arguments.arguments import Hyper
 from keras_optim._arguments.arguments import Option
-from keras_optim._arguments.sources import CLIPS
+from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._base import averaging
 from keras_optim._base import building
-from keras_optim._base.configs import Seen
-from keras_optim._base.reports import Reporting
-from keras_optim._base.steps import Steps
-from keras_optim._contracts.rule import RULES
+from keras_optim._base import calls
+from keras_optim._base import diagnosis
+from keras_optim._base import summary
+from keras_optim._base import validation
+from keras_optim._base.handle import Handle
+from keras_optim._base.routing import RoutingSetup
+from keras_optim._base.runner import Runner
+from keras_optim._base.skips import SkipReporter
 from keras_optim._routing.group import RATE_FIELDS
-from keras_optim._routing.selection import Selection
-from keras_optim._state.keys import AVERAGE
-from keras_optim._state.parameter import Parameter
+from keras_optim._routing.route import Record
+from keras_optim._routing.router import FALLBACK
+from keras_optim._routing.router import Router
+from keras_optim._saving import configs
+from keras_optim._saving import saver
+from keras_optim._saving import wrappers
+from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
-from keras_optim._state.statistics import Statistics
+from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 _DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
 
-class Optimizer(Reporting):
+class Optimizer(internals.KerasOptimizer):
     """The base class of an optimizer. `rules.register` gives it its rule.
 
     A subclass declares its rule's arguments as `Hyper` and `Option`, and
@@ -45,6 +51,8 @@ class Optimizer(Reporting):
     Attributes:
         exclude_layers: Under a rule for matrices, patterns that get AdamW.
         exclude_embeddings: Under such a rule, whether tables get AdamW.
+        non_rule_arguments: Those that the class declares for other rules than
+            its own, or for routing. A `Group` cannot set them.
 
     Example:
 
@@ -54,13 +62,24 @@ class Optimizer(Reporting):
 
     exclude_layers: Any = ()
     exclude_embeddings: Any = True
+    non_rule_arguments: ClassVar[Sequence[str]] = ()
 
-    learning_rate = settings.LearningRate(checks.NON_NEGATIVE)
+    _rule_name: ClassVar[str]
+    _shared_arguments: ClassVar[frozenset[str]]
+    _settings: Settings
+    _routing: RoutingSetup
+    _pending: saver.Pending
+    _averaging: averaging.Averaging
+    _skips: SkipReporter
+    _runner: Runner | None
+    _loss_scale: LossScale | None
+
+    learning_rate = declarations.LearningRate(checks.NON_NEGATIVE)
     weight_decay = Hyper(checks.NON_NEGATIVE, named={None: 0.0})
     gradient_scale = Hyper(checks.FINITE, 1.0)
-    clipnorm = settings.Clip()
-    clipvalue = settings.Clip()
-    global_clipnorm = settings.Clip()
+    clipnorm = declarations.Clip()
+    clipvalue = declarations.Clip()
+    global_clipnorm = declarations.Clip()
     loss_scale_factor = Option(checks.optional(checks.POSITIVE))
     gradient_accumulation_steps = Option(checks.count_or_off(2, 2**30))
     use_ema = Option(checks.flag, False)
@@ -76,41 +95,20 @@ class Optimizer(Reporting):
     fast_path = Option(checks.one_of("auto", True, False), "auto")
 
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
-        if not hasattr(self, "_rule_name"):
-            raise TypeError(
-                f"{type(self).__name__} has no rule. Decorate the class with "
-                "`@rules.register(name, rule)`."
-            )
-        if type(self).update_step is not Optimizer.update_step:
-            raise TypeError(
-                f"{type(self).__name__} overrides `update_step`, which is "
-                "never called here: all weights are updated together. Write "
-                "its arithmetic as a rule, with `keras_optim.rules`."
-            )
+        validation.check_class(type(self), Optimizer)
         if not isinstance(name, str | None):
             wanted = "a string (pass a rate as `learning_rate=`)"
             raise checks.invalid("name", wanted, name)
-        model = arguments.pop("model", None)
-        if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
-            raise checks.invalid("model", "a Keras model or layer", model)
-        super().__init__(name, model)
-        declared = settings.declared(type(self))
-        if arguments.pop("decay", None) is not None:
-            warnings.warn(
-                "Argument `decay` is ignored, as in Keras.", stacklevel=3
-            )
-        if unknown := {k: v for k, v in arguments.items() if k not in declared}:
-            raise ValueError(
-                f"Argument(s) not recognized: {unknown}. "
-                f"{type(self).__name__} takes {sorted(declared)}."
-            )
-        for key, argument in declared.items():
-            argument.__set__(self, arguments.get(key, argument.default))
-        self._check_combination()
-        rate = self._settings.values["learning_rate"]
-        if not rate.is_function:
-            with BACKEND.eagerly():
-                self._settings.first_rate = rate.current()
+        self._keep(
+            _settings=Settings(),
+            _routing=RoutingSetup(arguments.pop("model", None)),
+            _pending=saver.Pending(),
+            _averaging=averaging.Averaging(),
+            _runner=None,
+            _loss_scale=None,
+        )
+        super().__init__(name)
+        declarations.assign_all(self, arguments)
         for group in self.groups:
             recipes.check_options(group, self._rule_names())
         self.skipped_steps = self.add_variable(
@@ -119,37 +117,74 @@ class Optimizer(Reporting):
         self._gradient_norm = self.add_variable(
             (), dtype="float32", name="gradient_norm"
         )
-        self._keep(_seen=Seen())
-        self._setup.is_wrapped = False
+        names = type(self).__name__, self.name
+        self._keep(_skips=SkipReporter(*names, self._counters()))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        saver.load_extras_after_build(cls, Optimizer._saver)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Keras would track the lists, layers and variables in an argument.
         argument = getattr(type(self), name, None)
-        if isinstance(argument, settings.Argument):
-            argument.__set__(self, value)
-            # This is all that Keras's wrapper tells the optimizer inside.
-            self._setup.is_wrapped |= (
-                name == "loss_scale_factor" and value is None
-            )
-        else:
+        if not isinstance(argument, declarations.Argument):
             super().__setattr__(name, value)
+            return
+        # Keras would track the lists, layers and variables in an argument.
+        argument.__set__(self, value)
+        # Keras's wrapper clears this argument, and leaves no other sign.
+        if name == "loss_scale_factor" and hasattr(self, "_skips"):
+            self._skips.is_wrapped |= value is None
+
+    @classmethod
+    def rule_aliases(cls, rule: str) -> Mapping[str, str]:
+        """This class's names for the arguments of `rule`, where they differ.
+
+        `"learning_rate_scale"` may name a factor on that rule's rate, and
+        `"weight_decay_override"` a decay that holds for it unless it is -1.
+        """
+        return {}
 
     @property
     def variables(self) -> list[Variable]:
         """The statistics stay last, so that they move no other variable."""
-        statistics = self._steps.plan.statistics if self._steps else ()
+        statistics = self._runner.plan.statistics if self._runner else ()
         return [*super().variables, *statistics]
+
+    @property
+    def routing(self) -> list[Record]:
+        """Once built, a record per variable, in order.
+
+        Each has `path`, `rule`, `matrices`, `learning_rate_scale` and `reason`.
+        """
+        return summary.records(
+            self._built_runner("routing").plan, self._settings
+        )
 
     @BACKEND.entry_point
     def build(self, variables: Sequence[Variable]) -> None:
         """Routes `variables` and creates their state."""
         if self.built:
             return
-        self._check_combination()
+        declarations.check_combination(self._settings)
         weights = list(variables)
         dtype = building.scalar_dtype(weights)
-        with BACKEND.eagerly(), building.precision(dtype):
-            self._build(weights, dtype)
+        with BACKEND.eagerly(), internals.precision(dtype):
+            routes = self._routing.route(
+                self._router(), weights, self._key_of, self._pending.routes
+            )
+            runner = building.build(
+                self,
+                self._settings,
+                self._counters(),
+                weights,
+                routes,
+                self._routing.model,
+            )
+            self._routing.release()
+            self._keep(_runner=runner)
+            self._averaging.runner = runner
+            self._mark_built(weights)
+            self._saver().load_pending()
 
     @BACKEND.entry_point
     def apply(
@@ -176,15 +211,17 @@ class Optimizer(Reporting):
         grads = list(grads)
         if not grads:
             return
-        if trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
+        if trainable_variables is None:
+            parameters = calls.unfrozen(self._plan(), len(grads))
+        else:
+            weights = list(trainable_variables)
             if not self.built:  # Entering `build` has a cost on torch.
-                self.build(trainable_variables)
-        parameters = self._parameters_for(trainable_variables, len(grads))
-        if self._setup.is_swapped:
-            raise RuntimeError(averaging.NO_STEPS)
-        self._built_steps("apply()").apply(grads, parameters, skip)
-        self._watch()
+                self.build(weights)
+            parameters = calls.named(self._plan(), weights, self._positions_of)
+        self._averaging.check_can_step()
+        runner = self._built_runner("apply()")
+        runner.apply(grads, parameters, skip, self._loss_scale)
+        self._skips.watch(runner.plan, is_scaled=self._loss_scale is not None)
 
     def stateless_apply(
         self,
@@ -204,9 +241,10 @@ class Optimizer(Reporting):
         >>> def step(optimizer, weights, state, grads):
         ...     return optimizer.stateless_apply(state, grads, weights)
         """
-        return self._apply_purely(
-            self, optimizer_variables, grads, trainable_variables, skip
-        )
+        arguments = optimizer_variables, grads, trainable_variables
+        if not BACKEND.is_stateless:
+            return super().stateless_apply(*arguments)
+        return calls.stateless_apply(self, self._plan(), *arguments, skip)
 
     def update_step(
         self, gradient: Tensor, variable: Variable, learning_rate: Any
@@ -237,14 +275,7 @@ class Optimizer(Reporting):
                 "`exclude_from_weight_decay()` can only be called before the "
                 "optimizer is built."
             )
-        names = [var_names] if isinstance(var_names, str) else var_names or ()
-        new = Selection.of(
-            "var_list and var_names", [*names, *(var_list or ())]
-        )
-        old = self._setup.undecayed
-        self._setup.undecayed = Selection(
-            old.patterns + new.patterns, old.objects + new.objects, old.paths
-        )
+        self._routing.exclude_from_weight_decay(var_list, var_names)
 
     def set_group(
         self,
@@ -266,10 +297,11 @@ class Optimizer(Reporting):
         >>> optimizer.set_group("body", learning_rate_scale=0.1)
         """
         values = (learning_rate_scale, weight_decay)
-        named_groups.assign(self, name, dict(zip(RATE_FIELDS, values)))
+        named_groups.set_rates(
+            self._settings, name, dict(zip(RATE_FIELDS, values))
+        )
 
-    @contextlib.contextmanager
-    def averaged_weights(self) -> Iterator[None]:
+    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
         """Holds the averages in the model; the weights come back bit for bit.
 
         Example:
@@ -278,172 +310,170 @@ class Optimizer(Reporting):
         >>> with optimizer.averaged_weights():
         ...     pass  # Evaluate or export the model here.
         """
-        if not self._averages():
-            raise ValueError(
-                "`averaged_weights()` needs an optimizer that averages. "
-                "Received: use_ema=False"
-            )
-        if self._steps is None:
-            yield
-            return
-        values = {} if self.use_ema else self._steps.values()
-        was_swapped, self._setup.is_swapped = self._setup.is_swapped, True
-        try:
-            with averaging.swapped_in(
-                BACKEND.store(), self._steps.plan, values
-            ):
-                yield
-        finally:
-            self._setup.is_swapped = was_swapped
+        return self._averaging.swapped_in(self._averages())
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Ends a run: puts the averages into `var_list`, and reports skips."""
         # JAX's `fit` also calls this after an error, with the variables empty.
-        if self._steps is None or BACKEND.is_purged(self.skipped_steps):
+        if self._runner is None or BACKEND.is_purged(self.skipped_steps):
             return
-        parameters = self._steps.plan.parameters
-        for index in self._positions_of(var_list) if self.use_ema else ():
-            if index is not None:
-                averaging.overwrite(BACKEND.store(), parameters[index])
+        if self.use_ema:
+            self._averaging.finalize(self._positions_of(var_list))
         if BACKEND.is_readable(self.skipped_steps):
-            self._report_run()
+            runner = self._runner
+            self._skips.report_run(runner.plan, runner.latest_loss_scale)
             self._settings.undo_zeroing()
-        if (
-            missed := self._settings.is_traced
-            and self._steps.with_new_constraint()
-        ):
-            warnings.warn(
-                f"The constraint of '{missed[0].route.path}' was set after the "
-                "step had been compiled, and has not been applied. Call "
-                "`model.compile` again, with this same optimizer.",
-                stacklevel=2,
-            )
+        self._runner.warn_of_late_constraint()
 
-    def _apply_purely(
+    def summary(self) -> None:
+        """Prints the routing, the state per rule, and the fast path in use.
+
+        Example:
+
+        >>> optimizer = Muon()
+        >>> optimizer.build([keras.Variable(np.eye(4, dtype="float32"))])
+        >>> optimizer.summary()  # doctest: +ELLIPSIS
+        Optimizer: ...
+        """
+        runner = self._built_runner("summary()")
+        path = BACKEND.entry_point(runner.describe)()
+        summary.show(self.name, runner.plan.parameters, self.routing, path)
+
+    def diagnose(self) -> diagnosis.Diagnosis:
+        """A record for each weight. It prints as a table, the worst first.
+
+        Each has `path`, `rule`, `gradient_norm` (at the last call, after
+        scaling and before clipping), `weight_norm`, and `nonfinite_steps`
+        (since build, loading or a reset).
+
+        Example:
+
+        >>> optimizer, weight = SGD(), keras.Variable([3.0, 4.0])
+        >>> optimizer.apply([keras.ops.zeros((2,))], [weight])
+        >>> optimizer.diagnose()[0].weight_norm
+        5.0
+        """
+        return diagnosis.of(self._built_runner("diagnose()").plan)
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments, and the resolved routing once there is one."""
+        routing = self._routing.saved(
+            self._router(), self._key_of, self._plan()
+        )
+        return configs.write(
+            self, self._settings, routing, self._routing.weights()
+        )
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: Any = None
+    ) -> Any:
+        """The inverse of `get_config`. It also takes a Keras class's config."""
+        arguments, kept, routing = configs.read(cls, config, custom_objects)
+        optimizer = cls(**arguments)
+        optimizer._settings.keeps_state_for.update(kept)
+        optimizer._routing.restore(routing)
+        return optimizer
+
+    def save_own_variables(self, store: Any) -> None:
+        """Writes the state, by key."""
+        self._saver().save(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Reads the state now, or keeps it until the optimizer is built."""
+        self._saver().load(store)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes the values of `variables`, or of those of Keras's class.
+
+        As in Keras, the only hyperparameter that this sets is the rate.
+        """
+        self._saver().set_weights(weights)
+
+    def reset_state(self) -> None:
+        """Returns state and counters to their start. Hyperparameters stay.
+
+        Example:
+
+        >>> AdamW().reset_state()
+        """
+        self._saver().reset()
+
+    def _handle(self) -> Handle:
+        """All that callbacks and wrappers may use beside the public members."""
+        return Handle(
+            self._rule_name,
+            self._plan(),
+            self._counters(),
+            self._settings.hypers["learning_rate"].is_function,
+            self._skips,
+            self._averaging if self._averages() else None,
+            self._apply_scaled,
+        )
+
+    def _saver(self) -> saver.Saver:
+        return saver.Saver(
+            self,
+            self._settings,
+            self._rule_names(),
+            self._counters(),
+            self._plan(),
+            self._routing.fingerprint,
+            self._pending,
+            self._runner.invalidate if self._runner else lambda: None,
+            self._skips.reset,
+        )
+
+    def _apply_scaled(
         self,
-        outer: Any,
-        state: Sequence[Tensor],
         grads: Sequence[Any],
-        values: Sequence[Tensor],
+        weights: Sequence[Variable],
         skip: Any,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """`stateless_apply` of `outer`, which is this optimizer or wraps it."""
-        if not BACKEND.is_stateless:
-            return super().stateless_apply(state, grads, values)
-        parameters = self._parameters_for(None, len(values))
-        weights, own = [p.weight for p in parameters], outer.variables
-        # Lists that were stored without the statistics get none back.
-        unlisted = len(Statistics._fields)
-        if len(own) - len(state) not in (0, unlisted):
-            raise ValueError(
-                "Argument `optimizer_variables` must hold one value for each "
-                f"of the {len(own)} `optimizer.variables`. Received: "
-                f"{len(state)} values"
-            )
-        mapping = [*zip(weights, values), *zip(own, state)]
-        with keras.StatelessScope(mapping) as scope:
-            outer.apply(grads, weights, **given_skip(skip))
-        value_of = scope.get_current_value
-        return list(map(value_of, weights)), list(
-            map(value_of, own[: len(state)])
+        loss_scale: LossScale,
+    ) -> None:
+        # A subclass may override `apply` with Keras's signature, which has no
+        # place for the scale. So it waits here for the length of the call.
+        self._keep(_loss_scale=loss_scale)
+        try:
+            self.apply(grads, weights, **calls.given_skip(skip))
+        finally:
+            self._keep(_loss_scale=None)
+
+    def _built_runner(self, what: str) -> Runner:
+        if self._runner is None:
+            raise calls.not_built(what)
+        return self._runner
+
+    def _plan(self) -> Plan | None:
+        return self._runner.plan if self._runner else None
+
+    def _counters(self) -> Counters:
+        return Counters(
+            self._call_counter(), self.skipped_steps, self._gradient_norm
         )
 
-    def _build(self, weights: list[Variable], dtype: str) -> None:
-        setup, sources = self._setup, self._settings.sources()
-        candidates = self._candidates(weights)
-        building.check_weights(candidates)
-        routes = setup.routes(self._router(), candidates)
-        by_name, functions = recipes.recipes_for(
-            self, routes, self.groups, dtype
+    def _rule_names(self) -> list[str]:
+        """The rules that its weights may get, with its own first."""
+        groups = self._settings.options["groups"]
+        return [self._rule_name, FALLBACK, *(g.rule for g in groups if g.rule)]
+
+    def _router(self) -> Router:
+        return self._routing.router(
+            self._rule_name,
+            self.groups,
+            self.exclude_layers,
+            self.exclude_embeddings,
         )
-        parameters = [
-            Parameter(i, weight, route, by_name[route.recipe])
-            for i, (weight, route) in enumerate(zip(weights, routes))
-        ]
-        plan = self._plan(parameters)
-        replicas = BACKEND.replicas(setup.model)
-        plan.placement = BACKEND.placement(plan, replicas)
-        kernels = BACKEND.kernels(plan, self.fast_path, replicas)
-        building.check_plan(plan)
-        building.warn_of_low_bits(plan)
-
-        # Nothing can be wrong from here on.
-        for source in sources.values():
-            source.materialize(self, dtype)
-            if source.argument.switch and source.argument.name not in CLIPS:
-                source.is_pinned_off |= source.is_off
-        with BACKEND.creating_constants():
-            plan.allocate(self.add_variable, BACKEND)
-            with keras.name_scope(self.name, caller=self):
-                plan.statistics = Statistics.allocate(len(weights), dtype)
-        BACKEND.export_with(self, plan.statistics._asdict())
-        pending = setup.pending
-        setup.let_go()
-        self._settings.values["groups"] = named_groups.resolved(
-            self.groups, weights
-        )
-        self._keep(_steps=Steps(kernels, self._settings, functions, replicas))
-        self._settings.sealed = True
-        self._mark_built(weights)
-        if pending is not None:
-            self._load_pending(pending)
-
-    def _plan(self, parameters: list[Parameter]) -> Plan:
-        names = [field.name for field in dataclasses.fields(Plan)[3:]]
-        options = {name: getattr(self, name) for name in names}
-        return Plan(
-            parameters, self._counters(), self._settings.clip(), **options
-        )
-
-    def _parameters_for(
-        self, weights: Sequence[Variable] | None, count: int
-    ) -> list[Parameter]:
-        """Those of `weights`, or of `count` weights that go unnamed."""
-        if self._steps is None:
-            raise ValueError(
-                "The optimizer must be built to take gradients without their "
-                "variables. Call `optimizer.build(trainable_variables)` first."
-            )
-        parameters = self._steps.plan.parameters
-        if weights is None:
-            unfrozen = [p for p in parameters if not p.is_frozen]
-            if count != len(unfrozen):
-                raise _unknown(
-                    f"{count} variables for {len(unfrozen)} unfrozen ones"
-                )
-            return unfrozen
-        positions = self._positions_of(weights)
-        if None in positions:
-            weight = weights[positions.index(None)]
-            raise _unknown(f"variable '{getattr(weight, 'path', weight.name)}'")
-        return [parameters[i] for i in positions if i is not None]
-
-    def _check_combination(self) -> None:
-        settings.check_one_clip({name: getattr(self, name) for name in CLIPS})
-        building.check_counts(self)
 
     def _averages(self) -> bool:
-        rules = [RULES[name] for name in self._rule_names()]
-        return self.use_ema or any(map(averaging.has_own_point, rules))
+        return averaging.is_enabled(self.use_ema, self._rule_names())
 
     def _averages_to_swap(self) -> list[Variable]:
-        parameters = self._steps.plan.parameters if self._steps else []
-        for parameter in parameters:
-            averaging.refresh(BACKEND.store(), parameter)
-        return [parameter.state[AVERAGE] for parameter in parameters]
+        return self._averaging.variables_to_swap()
+
+    def _prepare_variable(self, variable: Variable) -> None:
+        saver.keep_stored_dtype(variable)
 
 
-Optimizer._step_arguments = frozenset(settings.declared(Optimizer))
-
-
-def given_skip(skip: Any) -> dict[str, Any]:
-    """A subclass may have overridden `apply` with Keras's signature."""
-    return {} if skip is None else {"skip": skip}
-
-
-def _unknown(received: str) -> ValueError:
-    return ValueError(
-        "Unknown variable: this optimizer can only update the variables that "
-        "it was built with. They may be frozen later, but after unfreezing "
-        f"others, compile with a new optimizer. Received: {received}"
-    )
+Optimizer._shared_arguments = frozenset(declarations.declared(Optimizer))
+wrappers.install(Optimizer, Optimizer._plan)

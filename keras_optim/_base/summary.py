@@ -1,4 +1,4 @@
-"""The table that `optimizer.summary()` prints."""
+"""`optimizer.routing`, and the table that `optimizer.summary()` prints."""
 
 import collections
 import math
@@ -9,8 +9,41 @@ import rich.filesize
 import rich.markup
 import rich.table
 
+from keras_optim._arguments.settings import Settings
 from keras_optim._routing.route import Record
 from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
+from keras_optim._step.scalars import of_groups
+
+
+def records(plan: Plan, settings: Settings) -> list[Record]:
+    values = {
+        name: 1.0 if hyper.is_function else hyper.constant("float64")
+        for name, hyper in settings.hypers.items()
+    }
+    return [
+        Record(
+            p.route.path,
+            p.route.rule,
+            p.route.view.matrices,
+            _rate_scale(p, values),
+            p.route.reason,
+        )
+        for p in plan.parameters
+    ]
+
+
+def _rate_scale(parameter: Parameter, values: dict[str, float]) -> float:
+    """A weight's learning rate over the optimizer's."""
+    route, of_rule = parameter.route, parameter.recipe.rate_scale
+    scale = of_groups(
+        values,
+        route.rate_groups,
+        "learning_rate_scale",
+        route.learning_rate_scale,
+        "float64",
+    )
+    return scale * values[of_rule] if of_rule else scale
 
 
 def show(

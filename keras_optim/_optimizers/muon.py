@@ -1,14 +1,13 @@
-"""Muon (Jordan et al., 2024) and NorMuon (Li et al., arXiv:2510.05491)."""
+"""Muon (Jordan et al., 2024)."""
 
 import math
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
 from keras_optim import rules
 from keras_optim._optimizers import muon_coefficients
+from keras_optim._optimizers import normuon
 from keras_optim.rules import Hyperparameter
 from keras_optim.rules import Hypers
 from keras_optim.rules import MatrixView
@@ -17,15 +16,35 @@ from keras_optim.rules import State
 from keras_optim.rules import Tensor
 from keras_optim.rules import checks
 
-_NORMUON_BETA, _NORMUON_EPSILON = 0.95, 1e-10
-_FOLLOWS = -1.0  # How `adam_weight_decay="auto"` is stored.
-_ADAMS = ("adam", "adamw")
+_ADAM_ALIASES = {
+    "beta_1": "adam_beta_1",
+    "beta_2": "adam_beta_2",
+    "learning_rate_scale": "adam_lr_ratio",
+    "weight_decay_override": "adam_weight_decay",
+}
 
 
 class MuonRule(rules.OrthogonalRule):
+    """Momentum, orthogonalised for each matrix of a weight.
+
+        m = momentum * m + gradient                              # `before`
+        X = momentum * m + gradient if nesterov else m
+
+        X = X / frobenius_norm(X)                                # The step
+        for a, b, c in coefficients:
+            A = X @ X.T
+            X = a * X + (b * A + c * A @ A) @ X
+
+        weight -= learning_rate * scale(fan_in, fan_out) * X     # `after`
+
+    The shared step runs the middle part, Newton-Schulz's iteration, on the
+    matrices of many weights at once (`_linalg/newton_schulz.py`). It also
+    applies the weight decay.
+    """
+
     largest_gradient = 1e33
     holds_rate = False
-    optional_slots = ("neuron_velocity",)
+    optional_slots = (normuon.SLOT,)
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
@@ -33,14 +52,11 @@ class MuonRule(rules.OrthogonalRule):
         self.scaling, self.rms_rate = options.scale, options.rms_rate
         self.dtype = options.ns_dtype
         self.coefficients = muon_coefficients.chosen(options)
-        self.after_slots = ("neuron_velocity",) if self.normuon else ()
+        self.after_slots = (normuon.SLOT,) if self.normuon else ()
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
         slots = {"momentum": rules.Slot("signed")}
-        if self.normuon:
-            neurons = sum(batch * fan_out for batch, _, fan_out in view.blocks)
-            slots["neuron_velocity"] = rules.Slot("exact", (neurons,))
-        return slots
+        return slots | normuon.slots(view) if self.normuon else slots
 
     def before(
         self, gradient: Tensor, state: State, hyper: Hypers, view: MatrixView
@@ -59,16 +75,9 @@ class MuonRule(rules.OrthogonalRule):
         rates = [
             hyper.learning_rate * self.scale(n, m) for _, n, m in view.blocks
         ]
-        if not self.normuon:
-            return rates, {}
-        gains, velocities, end = [], [], 0
-        for block, rate, (batch, _, m) in zip(blocks, rates, view.blocks):
-            start, end = end, end + batch * m
-            v = ops.reshape(state["neuron_velocity"][start:end], (batch, 1, m))
-            gain, v = _balance_neurons(block, v)
-            gains.append(rate * gain)
-            velocities.append(ops.reshape(v, (-1,)))
-        return gains, {"neuron_velocity": ops.concatenate(velocities)}
+        if self.normuon:
+            return normuon.gains(blocks, rates, state, view)
+        return rates, {}
 
     def scale(self, fan_in: int, fan_out: int) -> float:
         if self.scaling == "original":
@@ -78,19 +87,6 @@ class MuonRule(rules.OrthogonalRule):
         if self.rms_rate is None:
             return 1.0
         return self.rms_rate * math.sqrt(max(fan_in, fan_out))
-
-
-def _balance_neurons(block: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Gains that even out each matrix's columns, and keep its norm."""
-
-    def norm(column_squares: Tensor) -> Tensor:
-        return ops.sqrt(ops.sum(column_squares, axis=2, keepdims=True))
-
-    squares = ops.sum(block * block, axis=1, keepdims=True)
-    v = _NORMUON_BETA * v + (1 - _NORMUON_BETA) / block.shape[1] * squares
-    even = 1 / (ops.sqrt(v) + _NORMUON_EPSILON)
-    evened = norm(squares * even * even)
-    return even * (norm(squares) / (evened + _NORMUON_EPSILON)), v
 
 
 def _check_ns_dtype(name: str, value: Any) -> str:
@@ -142,7 +138,7 @@ class Muon(rules.Optimizer):
     >>> model.compile(optimizer=Muon(learning_rate=3e-3), loss="mse")
     """
 
-    host_arguments = (
+    non_rule_arguments = (
         "adam_beta_1",
         "adam_beta_2",
         "adam_weight_decay",
@@ -155,7 +151,7 @@ class Muon(rules.Optimizer):
     adam_beta_1 = rules.Hyper(checks.BELOW_ONE)
     adam_beta_2 = rules.Hyper(checks.BELOW_ONE)
     adam_weight_decay = rules.Hyper(
-        checks.NON_NEGATIVE, named={None: 0.0, "auto": _FOLLOWS}
+        checks.NON_NEGATIVE, named={None: 0.0, "auto": -1.0}
     )
     adam_lr_ratio = rules.Hyper(checks.NON_NEGATIVE)
     epsilon = rules.Hyper(checks.NON_NEGATIVE)
@@ -212,17 +208,5 @@ class Muon(rules.Optimizer):
         muon_coefficients.chosen(self)
 
     @classmethod
-    def hosted_name(cls, rule: str, name: str) -> str:
-        is_own = rule in _ADAMS and name in ("beta_1", "beta_2")
-        return f"adam_{name}" if is_own else name
-
-    @classmethod
-    def hosted_rates(
-        cls, rule: str, values: Mapping[str, Scalar]
-    ) -> tuple[Scalar, Scalar]:
-        rate, decay = super().hosted_rates(rule, values)
-        if rule not in _ADAMS:
-            return rate, decay
-        own = values["adam_weight_decay"]
-        follows = (abs(own) - own) / 2  # 1 for "auto", and else 0.
-        return rate * values["adam_lr_ratio"], follows * decay + (own + follows)
+    def rule_aliases(cls, rule: str) -> Mapping[str, str]:
+        return _ADAM_ALIASES if rule in ("adam", "adamw") else {}

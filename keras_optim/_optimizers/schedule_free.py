@@ -20,6 +20,13 @@ _BETA_1 = checks.Range("a number in (0, 1]", lambda x: 0 < x <= 1)
 
 
 class ScheduleFreeRule(rules.Rule):
+    """Steps z as AdamW does, and moves y to match the new z and x.
+
+    With `x = (1 - c) * x + c * z` and `y = beta_1 * x + (1 - beta_1) * z`, x
+    follows from y and z and needs no slot. While `at_evaluation` is 1 the
+    model holds x, and the update first goes back to y.
+    """
+
     scope = "entry"
     owns_decay = True
     clock = {
@@ -39,10 +46,10 @@ class ScheduleFreeRule(rules.Rule):
 
     def tick(self, clock: State, hyper: Hypers) -> State:
         count, before = clock["count"] + 1, clock["largest_rate"]
-        warmth = count / rules.maximum(count, float(self.options.warmup_steps))
+        warmup = count / rules.maximum(count, float(self.options.warmup_steps))
         # Each iterate weighs as the square of the largest rate so far. The sum
         # of those weights is kept in units of the latest.
-        largest = rules.maximum(before, hyper.learning_rate * warmth)
+        largest = rules.maximum(before, hyper.learning_rate * warmup)
         ratio = ops.where(before > 0, before / largest, 1.0)
         averaged = clock["averaged_count"] * ratio * ratio + ops.sign(largest)
         p2 = clock["beta_2_power"] * hyper.beta_2
@@ -52,10 +59,10 @@ class ScheduleFreeRule(rules.Rule):
             "largest_rate": largest,
             "averaged_count": averaged,
             "at_evaluation": 0 * count,
-            "way_back": clock["at_evaluation"] * (1 - hyper.beta_1),
-            "warmth": warmth,
-            "share": 1 / rules.maximum(averaged, 1.0),
-            "root": (1 - p2) ** 0.5,
+            "x_to_y": clock["at_evaluation"] * (1 - hyper.beta_1),
+            "warmup": warmup,
+            "c": 1 / rules.maximum(averaged, 1.0),
+            "bias_correction": (1 - p2) ** 0.5,
         }
 
     def update(
@@ -66,33 +73,34 @@ class ScheduleFreeRule(rules.Rule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[Tensor, State]:
-        beta_2, z, share = hyper.beta_2, state["iterate"], hyper.share
+        beta_2, z, c = hyper.beta_2, state["iterate"], hyper.c
         v = beta_2 * state["velocity"] + (1 - beta_2) * gradient * gradient
         gap = rules.saturate(weight - z)
-        to_y = hyper.way_back * gap
+        to_y = hyper.x_to_y * gap
+        correction = hyper.bias_correction
         direction = (
-            hyper.root * gradient / (ops.sqrt(v) + hyper.root * hyper.epsilon)
+            correction * gradient / (ops.sqrt(v) + correction * hyper.epsilon)
         )
         move = hyper.learning_rate * direction + hyper.decay * (weight - to_y)
-        iterate = rules.once(rules.saturate(z - hyper.warmth * move))
+        iterate = rules.once(rules.saturate(z - hyper.warmup * move))
         step = (
             to_y
-            + share * (gap - to_y)
-            + (1 - hyper.beta_1 * (1 - share)) * (z - iterate)
+            + c * (gap - to_y)
+            + (1 - hyper.beta_1 * (1 - c)) * (z - iterate)
         )
         return step, {"iterate": iterate, "velocity": v}
 
     def evaluation_weight(
         self, weight: Tensor, state: State, hyper: Hypers
     ) -> Tensor:
-        reach = (1 - hyper.at_evaluation) * (1 / hyper.beta_1 - 1)
-        return weight + reach * (weight - state["iterate"])
+        factor = (1 - hyper.at_evaluation) * (1 / hyper.beta_1 - 1)
+        return weight + factor * (weight - state["iterate"])
 
     def training_weight(
         self, weight: Tensor, state: State, hyper: Hypers
     ) -> Tensor:
-        reach = hyper.at_evaluation * (1 - hyper.beta_1)
-        return weight - reach * (weight - state["iterate"])
+        factor = hyper.at_evaluation * (1 - hyper.beta_1)
+        return weight - factor * (weight - state["iterate"])
 
     def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
         counts = dict.fromkeys(("count", "averaged_count"), float(updates))

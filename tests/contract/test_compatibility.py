@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim._arguments import arguments as settings
+from keras_optim._arguments import arguments
 from keras_optim._base.optimizer import Optimizer
 from tests import fixtures
 from tests.fixtures import checkpoints
@@ -73,7 +73,7 @@ def interface():
             line = f"{name} {place} {p.replace(annotation=p.empty)}"
             lines.append(re.sub(r"=Range\(.*", "=Range", line))
         lines.append(name)
-    shared = settings.declared(Optimizer).items()
+    shared = arguments.declared(Optimizer).items()
     return sorted(
         lines + [f"optimizer keyword {k}={x.default!r}" for k, x in shared]
     )

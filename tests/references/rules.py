@@ -141,12 +141,12 @@ def schedule_free(
 ):
     """Keeps the average x itself."""
     t = state["t"] = state.get("t", 0) + 1
-    y, warmth = state["weight"], min(1, t / max(warmup_steps, 1))
+    y, warmup = state["weight"], min(1, t / max(warmup_steps, 1))
     v = average(state, "v", g**2, beta_2) / (1 - beta_2**t)
     move = rate * g / (np.sqrt(v) + epsilon) + state.get("decay", 0.0) * y
-    z = state["z"] = state.get("z", y) - warmth * move
-    state["sum"] = state.get("sum", 0.0) + warmth**2
-    x = average(state, "x", z, 1 - warmth**2 / state["sum"])
+    z = state["z"] = state.get("z", y) - warmup * move
+    state["sum"] = state.get("sum", 0.0) + warmup**2
+    x = average(state, "x", z, 1 - warmup**2 / state["sum"])
     return decayed(state) - (beta_1 * x + (1 - beta_1) * z)
 
 

@@ -1,4 +1,4 @@
-"""Where the values of an optimizer's arguments are kept."""
+"""The values of an optimizer's arguments, and what a step reads of them."""
 
 import functools
 import operator
@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
+from keras_optim._keras_internals import KerasOptimizer
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
@@ -20,20 +21,30 @@ Schedule = keras.optimizers.schedules.LearningRateSchedule
 CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
-class Source:
-    """Where the step finds one hyperparameter."""
+class HyperValue:
+    """One hyperparameter: a number in a variable, a schedule or a callable.
+
+    Attributes:
+        argument: The `Hyper` that declares it.
+        given: What was last passed or assigned.
+        variable: Holds a number, so that assigning one recompiles nothing.
+        is_function: Whether `given` is a schedule or a callable.
+        is_adopted: Whether `variable` is one that the user passed.
+        is_pinned_off: Whether the step was built without this feature.
+        is_reassigned: Whether the run has changed it, so that files hold it.
+    """
 
     def __init__(self, argument: Any) -> None:
         self.argument = argument
         self.given: Any = None
         self.variable: Variable | None = None
         self.is_function = False
-        self.is_adopted = False  # The variable is the user's.
-        self.is_pinned_off = False  # The step was built without the feature.
+        self.is_adopted = False
+        self.is_pinned_off = False
         self.is_reassigned = False
 
     @property
-    def variable_fits(self) -> bool:
+    def owns_variable(self) -> bool:
         """Whether a later number may go into the present variable."""
         return self.variable is not None and not self.is_adopted
 
@@ -44,7 +55,7 @@ class Source:
     def check_assignment(self, value: Any, is_traced: bool) -> None:
         name, is_new = self.argument.name, value is not self.given
         if self.is_function and not callable(value):
-            raise schedule_in_the_way(name, value)
+            raise not_assignable(name, value)
         if self.is_pinned_off and not is_off(value):
             raise too_late(name, "it was off and needs new state", value)
         flips = self.argument.switch and is_off(value) != self.is_off
@@ -68,10 +79,10 @@ class Source:
         self.is_function = callable(value)
         if self.variable is not None and not self.is_function:
             self.is_reassigned = True
-            self._write(value)
+            self.write(value)
         self.given = value
 
-    def materialize(self, optimizer: Any, dtype: str) -> None:
+    def materialize(self, optimizer: KerasOptimizer, dtype: str) -> None:
         """Gives a number its variable, among the optimizer's variables."""
         if self.is_adopted:
             optimizer._own(self.variable)
@@ -80,7 +91,7 @@ class Source:
                 (), dtype=dtype, name=self.argument.name
             )
             with BACKEND.eagerly():
-                self._write(self.given)
+                self.write(self.given)
 
     def current(self) -> Any:
         """What was given, unless the variable has been changed since."""
@@ -117,78 +128,91 @@ class Source:
     def _stored(self, value: Any) -> float:
         return min(self.argument.named.get(value, value), 1e38)
 
-    def _write(self, value: Any) -> None:
+    def write(self, value: Any) -> None:
         assert self.variable is not None
         shape = tuple(self.variable.shape)
         BACKEND.assign(self.variable, np.full(shape, self._stored(value)))
 
 
 class Settings:
-    """The values of one optimizer's arguments, hidden from Keras's tracking."""
+    """The values of one optimizer's arguments, hidden from Keras's tracking.
+
+    Attributes:
+        options: Each `Option`'s value.
+        hypers: Each `Hyper`'s, and each rate of a named group. Their variables
+            are created in this order, which stored files rely on.
+        group_functions: The schedules and callables in groups' `options`.
+        is_built: Whether the optimizer is built, which fixes the options.
+        is_traced: Whether a step is part of a compiled function.
+        initial_rate: The learning rate as constructed, if it is a number.
+        keeps_state_for: The hyperparameters that have been on. At 0 they still
+            keep their state.
+    """
 
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.sealed = False  # The optimizer is built.
-        self.is_traced = False  # A step is part of a compiled function.
-        self.first_rate: float | None = None  # As constructed, if a number.
-        # Hyperparameters that have been on. At 0 they still keep their state.
+        self.options: dict[str, Any] = {}
+        self.hypers: dict[str, HyperValue] = {}
+        self.group_functions: dict[str, HyperValue] = {}
+        self.is_built = False
+        self.is_traced = False
+        self.initial_rate: float | None = None
         self.keeps_state_for: set[str] = set()
-
-    def sources(self) -> dict[str, Source]:
-        return {k: v for k, v in self.values.items() if isinstance(v, Source)}
 
     def clip(self) -> Any:
         """The name of the clipping that is on, if any."""
-        return next((k for k in CLIPS if not self.values[k].is_off), None)
+        return next((k for k in CLIPS if not self.hypers[k].is_off), None)
 
     def current(self, name: str) -> Any:
         self.undo_zeroing()
-        return self.values[name].current()
+        return self.hypers[name].current()
 
-    def assigned(self) -> dict[str, Any]:
-        """What a weight file holds of the arguments.
+    def materialize(self, optimizer: KerasOptimizer, dtype: str) -> None:
+        """Gives each number its variable, and pins unused features off."""
+        for name, hyper in self.hypers.items():
+            hyper.materialize(optimizer, dtype)
+            if hyper.argument.switch and name not in CLIPS:
+                hyper.is_pinned_off |= hyper.is_off
 
-        As in Keras, a file brings its learning rate, and other arguments are
-        the constructor's. Only what the run itself changed wins.
-        """
-        return {
-            name: self.current(name)
-            for name, source in self.sources().items()
-            if not source.is_function
-            if source.is_reassigned
-            or source.is_adopted
-            or name == "learning_rate"
-        }
-
-    def in_variables(self) -> dict[str, Source]:
-        """Those in variables of ours where Keras's optimizers have none."""
-        return {
-            name: source
-            for name, source in self.sources().items()
-            if source.variable_fits and not source.is_function
-            if name != "learning_rate"
-        }
+    def evaluate(self, step: Variable, dtype: str) -> dict[str, Scalar]:
+        """Each hyperparameter's value for the next step."""
+        hypers = self.hypers | self.group_functions
+        values = {k: x.evaluate(step, dtype) for k, x in hypers.items()}
+        values, clip = self._unless_zeroed(values), self.clip()
+        return {k: x for k, x in values.items() if k == clip or k not in CLIPS}
 
     def undo_zeroing(self) -> None:
-        """Refills those variables after a reset by zeroing all variables."""
-        own = self.in_variables()
-        variables = [own[name].variable for name in witnesses(own)]
+        """Refills the hyperparameters after a user has zeroed all variables.
+
+        That is how Keras's optimizers are reset, and they keep only the rate
+        in a variable.
+        """
+        own = self._zeroable()
+        variables = [own[name].variable for name in _sentinels(own)]
         if own and all(
             BACKEND.is_readable(v) and number_in(v) == 0 for v in variables
         ):
-            for source in own.values():
-                source._write(source.given)
+            for hyper in own.values():
+                hyper.write(hyper.given)
 
-    def unless_zeroed(self, values: dict[str, Scalar]) -> dict[str, Scalar]:
-        """`values`, with what was given in place of a reset's zeros."""
-        own = self.in_variables()
+    def _zeroable(self) -> dict[str, HyperValue]:
+        """The hyperparameters in variables that Keras's optimizers lack."""
+        return {
+            name: hyper
+            for name, hyper in self.hypers.items()
+            if hyper.owns_variable and not hyper.is_function
+            if name != "learning_rate"
+        }
+
+    def _unless_zeroed(self, values: dict[str, Scalar]) -> dict[str, Scalar]:
+        """`undo_zeroing` within a step, where variables may be symbolic."""
+        own = self._zeroable()
         read = [values[name] for name in own]
         if all(isinstance(x, float) for x in read):
-            if any(values[name] for name in witnesses(own)):
+            if any(values[name] for name in _sentinels(own)):
                 return values
             return values | {k: x.given_number for k, x in own.items()}
-        flags = [values[name] == 0 for name in witnesses(own)]
-        numbers = tuple(source.given_number for source in own.values())
+        flags = [values[name] == 0 for name in _sentinels(own)]
+        numbers = tuple(hyper.given_number for hyper in own.values())
         chosen = ops.where(
             functools.reduce(operator.and_, flags),
             BACKEND.constants(numbers, read[0]),
@@ -201,8 +225,8 @@ def _rounded(number: float, dtype: str) -> float:
     return float(np.asarray(number, dtype))
 
 
-def witnesses(names: Collection[str]) -> list[str]:
-    """Hyperparameters that no run has at 0 together."""
+def _sentinels(names: Collection[str]) -> list[str]:
+    """Hyperparameters that are all 0 only if every variable was zeroed."""
     never_zero = [x for x in ("gradient_scale", "ema_momentum") if x in names]
     return never_zero or list(names)
 
@@ -228,7 +252,7 @@ class ScheduleError(TypeError, ValueError):
     """A `TypeError` as in Keras; a `ValueError` as other refused values."""
 
 
-def schedule_in_the_way(name: str, value: Any) -> ScheduleError:
+def not_assignable(name: str, value: Any) -> ScheduleError:
     return ScheduleError(
         f"`{name}` is a schedule or a callable, so it cannot be assigned. To "
         "use `ReduceLROnPlateau` or `LearningRateScheduler`, create the "

@@ -1,19 +1,17 @@
 """Turns one call of `apply` into a step's inputs, and runs that step."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optim._arguments.sources import CLIPS
-from keras_optim._arguments.sources import Settings
-from keras_optim._arguments.sources import Source
+from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
-from keras_optim._backends.base import Runner
-from keras_optim._base import building
-from keras_optim._base.building import precision
+from keras_optim._base import validation
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._keras_internals import precision
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
 from keras_optim._step.kernels import Kernels
@@ -25,39 +23,38 @@ from keras_optim._types import SparseRows
 
 # Eager models with unused branches show many patterns of missing gradients.
 _MAX_STEPS = 64
+_Compiled = tuple[Step, Callable[[Inputs], None]]
 
 
-class Steps:
-    """The steps of a built optimizer, one for each pattern of gradients.
+class Runner:
+    """Runs a built optimizer, with one `Step` for each pattern of gradients.
 
     Args:
         kernels: The optimizer's.
         settings: The optimizer's.
-        functions: The schedules and callables that groups have set.
         replicas: The devices that are known to run the same step.
     """
 
     def __init__(
-        self,
-        kernels: Kernels,
-        settings: Settings,
-        functions: Mapping[str, Source],
-        replicas: Any,
+        self, kernels: Kernels, settings: Settings, replicas: Any
     ) -> None:
         self.kernels, self.plan = kernels, kernels.plan
         self.settings, self.replicas = settings, replicas
-        self.sources = settings.sources() | dict(functions)
         self._maxima = {
             p.index for p in self.plan.parameters if p.is_overwritten
         }
         self._empty = {p.index for p in self.plan.parameters if not p.size}
-        self._steps: dict[Any, tuple[Step, Runner]] = {}
+        self._steps: dict[Any, _Compiled] = {}
         self._latest: Step | None = None
-        self.loss_scale: LossScale | None = None  # While a wrapper is calling.
 
     def apply(
-        self, grads: Sequence[Any], parameters: Sequence[Parameter], skip: Any
+        self,
+        grads: Sequence[Any],
+        parameters: Sequence[Parameter],
+        skip: Any,
+        loss_scale: LossScale | None,
     ) -> None:
+        """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
         plan = self.plan
         with precision(plan.dtype):
             self._follow_assignments()
@@ -75,7 +72,9 @@ class Steps:
             )
             indexed = [i for i, g in found.items() if isinstance(g, SparseRows)]
             tables = [i for i in indexed if isinstance(prepared[i], SparseRows)]
-            self._latest, run = self._step_for(sorted(found), tables, indexed)
+            self._latest, run = self._step_for(
+                sorted(found), tables, indexed, loss_scale
+            )
             run(Inputs(prepared, self.values(), skip, has_bad_index))
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
 
@@ -83,24 +82,25 @@ class Steps:
     def latest_loss_scale(self) -> LossScale | None:
         return None if self._latest is None else self._latest.loss_scale
 
-    def forget(self) -> None:
-        """Drops all that was bound to the plan, which has changed."""
+    def invalidate(self) -> None:
+        """Drops the cached steps and kernels, after the plan has changed."""
         self.kernels = dataclasses.replace(self.kernels)
         self._steps, self._latest = {}, None
 
-    def with_new_constraint(self) -> list[Parameter]:
-        parameters = self.plan.parameters
-        return [
-            p for p in parameters if p.constraint is not p.weight.constraint
-        ]
+    def warn_of_late_constraint(self) -> None:
+        """Warns of a constraint that a compiled step has not applied."""
+        if self.settings.is_traced and (missed := self._with_new_constraint()):
+            warnings.warn(
+                f"The constraint of '{missed[0].route.path}' was set after the "
+                "step had been compiled, and has not been applied. Call "
+                "`model.compile` again, with this same optimizer.",
+                stacklevel=3,
+            )
 
     def values(self) -> dict[str, Scalar]:
-        """Each hyperparameter's, for the next step."""
-        calls, dtype = self.plan.counters.iterations, self.plan.dtype
-        values = {k: x.evaluate(calls, dtype) for k, x in self.sources.items()}
-        values = self.settings.unless_zeroed(values)
-        unused = set(CLIPS) - {self.plan.clip}
-        return {k: x for k, x in values.items() if k not in unused}
+        """Each hyperparameter's value for the next step."""
+        plan = self.plan
+        return self.settings.evaluate(plan.counters.iterations, plan.dtype)
 
     def describe(self) -> str:
         """The path of the latest step, or else of one for all weights."""
@@ -109,7 +109,10 @@ class Steps:
             unfrozen = [
                 p.index for p in parameters if p.size and not p.is_frozen
             ]
-            step = self._latest or self._step_for(unfrozen, [], [], False)[0]
+            step = (
+                self._latest
+                or self._step_for(unfrozen, [], [], is_call=False)[0]
+            )
         notes = [kernels.describe([kernel.label for _, kernel in step.updates])]
         iterations = dict.fromkeys(
             f"Newton-Schulz in {kernels.dtype_for(p.rule, p.compute_dtype)}"
@@ -123,29 +126,44 @@ class Steps:
             notes.append(f"state sharded over {len(self.replicas)} devices")
         return ", ".join(notes)
 
+    def _with_new_constraint(self) -> list[Parameter]:
+        parameters = self.plan.parameters
+        return [
+            p for p in parameters if p.constraint is not p.weight.constraint
+        ]
+
     def _follow_assignments(self) -> None:
         """Takes up constraints and clipping that were set after build."""
-        plan, changed = self.plan, self.with_new_constraint()
+        plan, changed = self.plan, self._with_new_constraint()
         clip = self.settings.clip()
         if changed or clip != plan.clip:
             for parameter in changed:
-                building.check_constraint(parameter)
+                validation.check_constraint(parameter)
             for parameter in changed:
                 parameter.constraint = parameter.weight.constraint
             plan.clip = clip
-            self.forget()
+            self.invalidate()
 
     def _step_for(
         self,
         present: list[int],
         tables: list[int],
         indexed: list[int],
+        loss_scale: LossScale | None = None,
         is_call: bool = True,
-    ) -> tuple[Step, Runner]:
-        """`tables` stay sparse. They are among those that came `indexed`."""
+    ) -> _Compiled:
+        """The cached step for these weights, which are given by index.
+
+        Args:
+            present: The weights that have a gradient.
+            tables: Those whose gradients stay sparse.
+            indexed: Those whose gradients came as rows, `tables` included.
+            loss_scale: That of the wrapper through which the gradients come.
+            is_call: False if the step is only to be described.
+        """
         parameters = self.plan.parameters
         frozen = [p.index for p in parameters if p.is_frozen]
-        scaled = self.loss_scale and id(self.loss_scale.scale)
+        scaled = loss_scale and id(loss_scale.scale)
         key = *map(tuple, (present, tables, indexed, frozen)), scaled
         if key not in self._steps:
             if len(self._steps) >= _MAX_STEPS:
@@ -159,7 +177,7 @@ class Steps:
                 [parameters[i] for i in present],
                 set(tables),
                 _bad_index_message([parameters[i] for i in indexed]),
-                self.loss_scale,
+                loss_scale,
             )
             self._steps[key] = step, BACKEND.runner(step)
         return self._steps[key]

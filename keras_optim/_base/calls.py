@@ -1,0 +1,94 @@
+"""Matches the arguments of `apply` and `stateless_apply` to the plan."""
+
+from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
+from keras_optim._state.statistics import Statistics
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+
+class NotBuiltError(ValueError, AttributeError):
+    """An `AttributeError` too, since frameworks probe every property."""
+
+
+def not_built(what: str) -> NotBuiltError:
+    return NotBuiltError(
+        f"`{what}` needs a built optimizer. Train for a step, or call "
+        "`optimizer.build(model.trainable_variables)`."
+    )
+
+
+def named(
+    plan: Plan | None,
+    weights: Sequence[Variable],
+    positions_of: Callable[[Sequence[Variable]], list[int | None]],
+) -> list[Parameter]:
+    """The parameters of `weights`."""
+    parameters, positions = _parameters(plan), positions_of(weights)
+    if None in positions:
+        weight = weights[positions.index(None)]
+        raise _unknown(f"variable '{getattr(weight, 'path', weight.name)}'")
+    return [parameters[i] for i in positions if i is not None]
+
+
+def unfrozen(plan: Plan | None, count: int) -> list[Parameter]:
+    """The parameters of `count` gradients that come without their weights."""
+    found = [p for p in _parameters(plan) if not p.is_frozen]
+    if count != len(found):
+        raise _unknown(f"{count} variables for {len(found)} unfrozen ones")
+    return found
+
+
+def stateless_apply(
+    optimizer: keras.optimizers.Optimizer,
+    plan: Plan | None,
+    state: Sequence[Tensor],
+    grads: Sequence[Any],
+    values: Sequence[Tensor],
+    skip: Any,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Calls `apply` on values. `optimizer` owns `plan`, or wraps its owner."""
+    weights = [p.weight for p in unfrozen(plan, len(values))]
+    own = optimizer.variables
+    # A list that was stored without the statistics gets none back.
+    if len(own) - len(state) not in (0, len(Statistics._fields)):
+        raise ValueError(
+            "Argument `optimizer_variables` must hold one value for each "
+            f"of the {len(own)} `optimizer.variables`. Received: "
+            f"{len(state)} values"
+        )
+    mapping = [*zip(weights, values), *zip(own, state)]
+    with keras.StatelessScope(mapping) as scope:
+        optimizer.apply(grads, weights, **given_skip(skip))
+    return (
+        [scope.get_current_value(v) for v in weights],
+        [scope.get_current_value(v) for v in own[: len(state)]],
+    )
+
+
+def given_skip(skip: Any) -> dict[str, Any]:
+    """A subclass may have overridden `apply` with Keras's signature."""
+    return {} if skip is None else {"skip": skip}
+
+
+def _parameters(plan: Plan | None) -> list[Parameter]:
+    if plan is None:
+        raise ValueError(
+            "The optimizer must be built to take gradients without their "
+            "variables. Call `optimizer.build(trainable_variables)` first."
+        )
+    return plan.parameters
+
+
+def _unknown(received: str) -> ValueError:
+    return ValueError(
+        "Unknown variable: this optimizer can only update the variables that "
+        "it was built with. They may be frozen later, but after unfreezing "
+        f"others, compile with a new optimizer. Received: {received}"
+    )

@@ -1,0 +1,144 @@
+"""Chooses an optimizer's routes: saved ones that still hold, or new ones."""
+
+import warnings
+from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optim import _checks as checks
+from keras_optim._backends import BACKEND
+from keras_optim._base import validation
+from keras_optim._routing.group import Group
+from keras_optim._routing.route import Route
+from keras_optim._routing.router import Router
+from keras_optim._routing.selection import Candidates
+from keras_optim._routing.selection import Selection
+from keras_optim._saving.configs import RoutingConfig
+from keras_optim._saving.saved_routes import SavedRoutes
+from keras_optim._state.plan import Plan
+from keras_optim._types import Variable
+
+KeyOf = Callable[[Variable], Any]
+"""Returns the key by which Keras tells a variable from all others."""
+
+
+class RoutingSetup:
+    """What routing goes by, apart from the declared arguments.
+
+    Attributes:
+        model: The argument of that name, until build.
+        had_model: Whether this or the saved optimizer was given one.
+        undecayed: The weights that `exclude_from_weight_decay` has named.
+        config_routes: The routes from a config, until build.
+        fingerprint: That of the arguments that the routing went by.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
+            raise checks.invalid("model", "a Keras model or layer", model)
+        self.model, self.had_model = model, model is not None
+        self.undecayed = Selection()
+        self.config_routes: SavedRoutes | None = None
+        self.fingerprint = ""
+
+    def exclude_from_weight_decay(
+        self,
+        variables: Sequence[Variable] | None,
+        names: Sequence[str] | str | None,
+    ) -> None:
+        names = [names] if isinstance(names, str) else names or ()
+        new = Selection.of(
+            "var_list and var_names", [*names, *(variables or ())]
+        )
+        old = self.undecayed
+        self.undecayed = Selection(
+            old.patterns + new.patterns, old.objects + new.objects, old.paths
+        )
+
+    def router(
+        self,
+        rule: str,
+        groups: Sequence[Group],
+        exclude_layers: Sequence[str],
+        exclude_embeddings: bool,
+    ) -> Router:
+        return Router(
+            rule,
+            groups,
+            self.undecayed,
+            exclude_layers,
+            not exclude_embeddings,
+            BACKEND.unwrap(self.model),
+        )
+
+    def route(
+        self,
+        router: Router,
+        weights: Sequence[Variable],
+        key_of: KeyOf,
+        file_routes: SavedRoutes | None,
+    ) -> list[Route]:
+        """A file's or a config's routes if they still hold, else new ones."""
+        candidates = _candidates(router, weights, key_of)
+        validation.check_weights(candidates)
+        self.fingerprint = router.fingerprint()
+        of_file = None if router.has_objects else file_routes
+        for saved in filter(None, (of_file, self.config_routes)):
+            if routes := saved.reuse(self.fingerprint, candidates.named):
+                return routes
+        routes = router.route(candidates)
+        if self.had_model and self.model is None:
+            if any(route.view.input_axes for route in routes):
+                warnings.warn(
+                    "This optimizer was saved with `model=`, and its routing "
+                    "does not fit these weights, so they are routed by name. "
+                    "Check `optimizer.summary()`, or create it anew.",
+                    stacklevel=2,
+                )
+        return routes
+
+    def release(self) -> None:
+        """Drops what only `build` needs, so that no model is kept alive."""
+        self.model = self.config_routes = None
+        self.undecayed = self.undecayed.without_objects()
+
+    def weights(self) -> list[Variable]:
+        """The trainable weights of `model`, while there is one."""
+        model = BACKEND.unwrap(self.model)
+        return [] if model is None else model.trainable_variables
+
+    def saved(
+        self, router: Router, key_of: KeyOf, plan: Plan | None
+    ) -> RoutingConfig:
+        """What a config holds. `plan` is None before build."""
+        if plan is not None:
+            routes: SavedRoutes | None = SavedRoutes.of(plan, self.fingerprint)
+        elif weights := self.weights():
+            routes = _preview(router, _candidates(router, weights, key_of))
+        else:
+            routes = self.config_routes
+        return RoutingConfig(self.undecayed, self.had_model, routes)
+
+    def restore(self, saved: RoutingConfig) -> None:
+        self.had_model |= saved.had_model
+        if saved.undecayed is not None:
+            self.undecayed = saved.undecayed
+        self.config_routes = saved.routes
+
+
+def _candidates(
+    router: Router, weights: Sequence[Variable], key_of: KeyOf
+) -> Candidates:
+    frozen = [] if router.model is None else router.model.non_trainable_weights
+    return Candidates(weights, key_of, frozen)
+
+
+def _preview(router: Router, candidates: Candidates) -> SavedRoutes | None:
+    """Routes before build, since a config cannot hold the model itself."""
+    try:
+        routes = router.route(candidates)
+    except ValueError:  # `build` raises it, unless it gets other weights.
+        return None
+    return SavedRoutes(router.fingerprint(), routes, [False] * len(routes))

@@ -1,0 +1,131 @@
+"""Checks of classes, weights and rules, before any state is created."""
+
+import functools
+import warnings
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_optim import _checks as checks
+from keras_optim._backends import BACKEND
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._routing.selection import Candidates
+from keras_optim._state.bucket import grouped
+from keras_optim._state.keys import WEIGHT
+from keras_optim._state.parameter import Parameter
+from keras_optim._state.plan import Plan
+from keras_optim._step import scalars
+from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import Before
+from keras_optim._step.update import Update
+from keras_optim._tensors import dtype_of
+from keras_optim._tensors import shape_of
+from keras_optim._types import State
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def check_weights(candidates: Candidates) -> None:
+    for weight, path in zip(candidates.weights, candidates.paths):
+        if dtype_of(weight) not in _FLOATS:
+            raise ValueError(
+                f"Variable '{path}' must be float16, bfloat16, float32 or "
+                f"float64 to be trained. Received: dtype={dtype_of(weight)}"
+            )
+
+
+def check_class(cls: Any, base: Any) -> None:
+    """Raises unless `cls` is a subclass of `base` that can take steps."""
+    if not hasattr(cls, "_rule_name"):
+        raise TypeError(
+            f"{cls.__name__} has no rule. Decorate the class with "
+            "`@rules.register(name, rule)`."
+        )
+    if cls.update_step is not base.update_step:
+        raise TypeError(
+            f"{cls.__name__} overrides `update_step`, which is never called "
+            "here: all weights are updated together. Write its arithmetic as "
+            "a rule, with `keras_optim.rules`."
+        )
+
+
+def check_plan(plan: Plan) -> None:
+    """Runs the user's code on zeros, so that it cannot fail within a step."""
+    for parameter in plan.parameters:
+        check_constraint(parameter)
+    alike = grouped(plan.parameters, lambda p: (p.recipe.name, p.view, p.dtype))
+    for parameter, *_ in alike:
+        _check_declarations(parameter, plan)
+        is_own = type(parameter.rule).__module__.startswith("keras_optim.")
+        if parameter.size and not is_own:
+            BACKEND.try_out(functools.partial(_update, parameter, plan))
+
+
+def warn_of_low_bits(plan: Plan) -> None:
+    rules = {
+        p.route.rule: p.rule.low_bit_fault
+        for p in plan.parameters
+        if p.rule.low_bit_fault
+        and any(f.is_dithered for f in p.formats.values())
+    }
+    for name, fault in rules.items():
+        warnings.warn(
+            f"Low-bit state does not suit the rule {name!r} with these "
+            f"arguments: {fault}. Use `state_dtype='float32'`, for the "
+            "optimizer or in the `options` of a `Group`.",
+            stacklevel=2,
+        )
+
+
+def check_constraint(parameter: Parameter) -> None:
+    if (constraint := parameter.weight.constraint) is None:
+        return
+    result = constraint(ops.cast(parameter.weight, parameter.compute_dtype))
+    if shape_of(result) != parameter.shape:
+        raise ValueError(
+            f"The constraint of '{parameter.route.path}' must keep its shape, "
+            f"{parameter.shape}. Received: {shape_of(result)}"
+        )
+
+
+def _check_declarations(parameter: Parameter, plan: Plan) -> None:
+    rule, name = parameter.rule, type(parameter.rule).__name__
+    slots = [format_.slot for format_ in parameter.formats.values()]
+    shapes = [slot.shape for slot in slots if slot.shape is not None]
+    problem = None
+    if rule.lazy and rule.scope not in ("entry", "row"):
+        problem = "is lazy, so its `scope` must be 'entry' or 'row'"
+    elif rule.lazy and parameter.starts_from_weight:
+        problem = "is lazy, so no slot can start from the weight"
+    elif rule.scope == "entry" and set(shapes) - {parameter.shape}:
+        problem = "has the scope 'entry', so slots must have the weight's shape"
+    elif rule.scope == "row" and {s[:1] for s in shapes} - {
+        parameter.shape[:1]
+    }:
+        problem = "has the scope 'row', so slots must have the weight's rows"
+    elif rule.owns_decay and plan.weight_decay_mode == "cautious":
+        problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
+    elif isinstance(rule, OrthogonalRule) and checks.diverges(
+        rule.coefficients
+    ):
+        problem = "has `coefficients` under which singular values pass 10"
+    if problem:
+        raise ValueError(f"{name} {problem}.")
+
+
+def _update(parameter: Parameter, plan: Plan) -> State:
+    stored = {
+        key: ops.zeros(shape, keras.backend.standardize_dtype(dtype))
+        for key, shape, dtype, _ in plan.needed_state(parameter)
+    }
+    stored[WEIGHT] = ops.zeros(parameter.shape, parameter.dtype)
+    gradient, example = (
+        Gradient(stored[WEIGHT]),
+        scalars.example(parameter, plan),
+    )
+    if not isinstance(parameter.rule, OrthogonalRule):
+        return Update(parameter, plan)(stored, gradient, example)
+    stored |= Before(parameter, plan)(stored, gradient, example)
+    return After(parameter, plan)(stored, Gradient(), example)

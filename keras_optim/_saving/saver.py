@@ -1,0 +1,334 @@
+"""Saves, loads and resets the state of one optimizer."""
+
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_optim import _keras_internals as internals
+from keras_optim._arguments.settings import Settings
+from keras_optim._arguments.settings import is_off
+from keras_optim._backends import BACKEND
+from keras_optim._saving import checkpoint
+from keras_optim._saving import restoring
+from keras_optim._saving import runs
+from keras_optim._saving.checkpoint import Checkpoint
+from keras_optim._saving.checkpoint import Saved
+from keras_optim._saving.keras_checkpoint import KerasCheckpoint
+from keras_optim._saving.saved_routes import SavedRoutes
+from keras_optim._state import keys
+from keras_optim._state.plan import Counters
+from keras_optim._state.plan import Plan
+from keras_optim._state.statistics import Statistics
+from keras_optim._tensors import shape_of
+from keras_optim._tensors import to_numpy
+from keras_optim._types import Variable
+
+_EXTRA = "extra."
+
+
+@dataclasses.dataclass
+class Pending:
+    """What was loaded before there were variables to hold it.
+
+    Attributes:
+        checkpoint: It waits for `build`.
+        extras: The values of the variables that a subclass adds.
+    """
+
+    checkpoint: Checkpoint | None = None
+    extras: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def routes(self) -> SavedRoutes | None:
+        return self.checkpoint.routes if self.checkpoint else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Saver:
+    """Takes over from a file what fits, and says what does not.
+
+    The optimizer makes one for each call. Only `pending` lasts between calls.
+
+    Attributes:
+        optimizer: Only its public members are used.
+        settings: The values of its arguments.
+        rule_names: The rules that its weights may get, with its own first.
+        counters: Its variables that exist before build.
+        plan: None before build.
+        fingerprint: That of the arguments that its routing went by.
+        pending: What waits for build.
+        on_plan_changed: Drops the steps that were made for the plan.
+        on_counters_set: Has reports of skips count from the new values.
+    """
+
+    optimizer: internals.KerasOptimizer
+    settings: Settings
+    rule_names: Sequence[str]
+    counters: Counters
+    plan: Plan | None
+    fingerprint: str
+    pending: Pending
+    on_plan_changed: Callable[[], None]
+    on_counters_set: Callable[[], None]
+
+    def save(self, store: Any) -> None:
+        """Writes the state, by key."""
+        saved = Checkpoint({}, None, {}, self._run())
+        if self.plan is not None:
+            saved.arrays = checkpoint.arrays_of(self.plan)
+            saved.routes = SavedRoutes.of(self.plan, self.fingerprint)
+        elif (pending := self.pending.checkpoint) and pending.arrays:
+            saved = copy.copy(pending)
+        saved.assigned = self._assigned()
+        saved.write(store, self.counters)
+        extras = self.pending.extras or map(to_numpy, self._extras())
+        for i, array in enumerate(extras):
+            store[f"{_EXTRA}{i}"] = array
+
+    def load(self, store: Any) -> None:
+        """Reads the state now, or keeps it until the optimizer is built."""
+        arrays = {key: np.asarray(store[key]) for key in list(store.keys())}
+        count = sum(key.startswith(_EXTRA) for key in arrays)
+        extras = [arrays.pop(f"{_EXTRA}{i}") for i in range(count)]
+        if checkpoint.MANIFEST in arrays and "0" not in arrays:
+            saved = Checkpoint.parse(arrays)
+        elif arrays:
+            saved = KerasCheckpoint(arrays, self.rule_names[0])
+        else:
+            return
+        with BACKEND.eagerly():
+            self._load(saved)
+            self.pending.extras = extras if saved.arrays else []
+            self.load_extras()
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes the optimizer's values, or those of Keras's class."""
+        if self.plan is None:
+            raise ValueError(
+                "`set_weights()` needs a built optimizer. Call "
+                "`optimizer.build(trainable_variables)` first."
+            )
+        arrays = [np.array(to_numpy(x)) for x in weights]
+        variables = self.optimizer.variables
+        pairs = list(zip(variables, arrays))
+        misfit = next((x for x in pairs if shape_of(x[0]) != x[1].shape), None)
+        theirs = KerasCheckpoint(
+            {str(i): x for i, x in enumerate(arrays)}, self.rule_names[0]
+        )
+        is_whole = len(variables) - len(arrays) in (0, len(Statistics._fields))
+        if not (is_whole and misfit is None) and theirs.fits(self.plan):
+            theirs.is_announced = False
+            self._load(theirs)
+        elif misfit or len(arrays) > len(variables):
+            where = misfit and (
+                f" '{misfit[0].path}' has the shape {shape_of(misfit[0])}, and "
+                f"its value {misfit[1].shape}."
+            )
+            raise ValueError(
+                f"These {len(arrays)} values are neither those of this "
+                f"optimizer's {len(variables)} variables nor those of Keras's "
+                f"class with the same arguments.{where or ''}"
+            )
+        else:
+            self._set_variables(pairs)
+
+    def reset(self) -> None:
+        """Returns state and counters to their start."""
+        with BACKEND.eagerly():
+            self.pending.checkpoint, self.pending.extras = None, []
+            if self.plan is not None:
+                with internals.precision(self.plan.dtype):
+                    restoring.restore(self.plan, [])
+            self._set_counters(dict.fromkeys(Counters._fields, 0))
+            self.settings.undo_zeroing()
+
+    def load_pending(self) -> None:
+        """At build it is too late to refuse a file, so a conflict warns."""
+        saved, self.pending.checkpoint = self.pending.checkpoint, None
+        if saved is None:
+            return
+        assert self.plan is not None
+        before = saved.counters(self._run().micro_batches)
+        try:
+            paired = saved.pair(self.plan)
+        except checkpoint.Conflict as conflict:
+            paired = []
+            saved.discard(str(conflict).partition(" To load")[0])
+        self._restore(saved, paired)
+        after = saved.counters(self._run().micro_batches)
+        if after != before:
+            self._set_counters(after)
+        saved.announce()
+
+    def load_extras(self) -> None:
+        """Fills a subclass's variables, once it has created all of them."""
+        extras, saved = self._extras(), self.pending.extras
+        if not saved or (
+            len(extras) < len(saved) and _may_add_extras(type(self.optimizer))
+        ):
+            return
+        self.pending.extras = []
+        if list(map(shape_of, extras)) != [x.shape for x in saved]:
+            warnings.warn(
+                f"The file holds {len(saved)} variables of a subclass, which "
+                f"do not fit the {len(extras)} that "
+                f"{type(self.optimizer).__name__} adds. Those are left as "
+                "they are.",
+                stacklevel=2,
+            )
+            return
+        for variable, value in zip(extras, saved):
+            BACKEND.assign(variable, value)
+
+    def _load(self, saved: Checkpoint) -> None:
+        settings = self.settings
+        saved.adapt(self._run(), self.rule_names, self.optimizer.built)
+        if self.plan is None:
+            self.pending.checkpoint = saved
+        else:
+            self._restore(saved, saved.pair(self.plan))
+        self._set_counters(saved.counters(self._run().micro_batches))
+        self._take_over(saved.assigned)
+        if saved.run is not None and saved.is_same_run:
+            rate = saved.run.rates.get("learning_rate")
+            settings.initial_rate = (
+                rate if isinstance(rate, float) else settings.initial_rate
+            )
+        saved.announce()
+
+    def _restore(self, saved: Checkpoint, paired: list[Saved]) -> None:
+        assert self.plan is not None
+        plan = self.plan
+        apart = restoring.on_other_clocks(plan, paired)
+        if apart and self.settings.is_traced:
+            paired = [x._replace(clock={}).without_slots() for x in paired]
+            saved.notes.append(
+                "The file has moments for only some of the weights, and a step "
+                "with one bias correction for all has been compiled, so all "
+                "start fresh. Load before the first step to keep them."
+            )
+        elif apart:
+            with BACKEND.beside(plan.counters.iterations):
+                for members in apart:
+                    with BACKEND.creating_constants():
+                        plan.split_clock(members, self.optimizer.add_variable)
+            self.on_plan_changed()
+        with internals.precision(plan.dtype):
+            restoring.restore(plan, paired)
+
+    def _set_counters(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            BACKEND.assign(getattr(self.counters, name), value)
+        for variable in self.plan.statistics if self.plan else ():
+            BACKEND.assign(variable, np.zeros(shape_of(variable)))
+        self.on_counters_set()
+
+    def _set_variables(self, pairs: list[tuple[Variable, np.ndarray]]) -> None:
+        hypers = self.settings.hypers.items()
+        names = {id(x.variable): k for k, x in hypers if k != "learning_rate"}
+        kept = []
+        for variable, value in pairs:
+            if id(variable) not in names:
+                BACKEND.assign(variable, value)
+            elif not np.allclose(value, to_numpy(variable), atol=0):
+                kept.append(f"`{names[id(variable)]}`")
+        self._set_counters({})
+        if kept and any(x.any() for v, x in pairs if id(v) in names):
+            warnings.warn(
+                f"The values hold another {', '.join(kept)}. `set_weights` "
+                "leaves hyperparameters as they are, but for the rate.",
+                stacklevel=4,
+            )
+
+    def _run(self) -> runs.Run:
+        """What tells a file of this run from one of another."""
+        hypers = self.settings.hypers
+        rate = hypers["learning_rate"]
+        given = {name: hyper.given for name, hyper in hypers.items()}
+        for place, group in enumerate(self.optimizer.groups):
+            given |= {
+                f"groups[{place}].{k}": x for k, x in group.options.items()
+            }
+        if not rate.is_function:
+            given["learning_rate"] = self.settings.initial_rate
+        return runs.Run(
+            self.rule_names[0],
+            runs.rates_of(given),
+            self.optimizer.gradient_accumulation_steps or 1,
+            None if rate.is_function else rate.current(),
+        )
+
+    def _extras(self) -> list[Variable]:
+        """The variables that a subclass has added."""
+        hypers = self.settings.hypers.values()
+        known = [*self.counters, *(hyper.variable for hyper in hypers)]
+        if self.plan is not None:
+            known += [*self.plan.state(), *self.plan.statistics]
+        ours = set(map(id, known))
+        return [v for v in self.optimizer.variables if id(v) not in ours]
+
+    def _assigned(self) -> dict[str, Any]:
+        """What a weight file holds of the arguments.
+
+        As in Keras, a file brings its learning rate, and other arguments are
+        the constructor's. Only what the run itself changed wins.
+        """
+        return {
+            name: self.settings.current(name)
+            for name, hyper in self.settings.hypers.items()
+            if not hyper.is_function
+            if hyper.is_reassigned
+            or hyper.is_adopted
+            or name == "learning_rate"
+        }
+
+    def _take_over(self, assigned: Mapping[str, Any]) -> None:
+        """Sets the arguments that a file has `assigned`, where they fit."""
+        settings = self.settings
+        for name, hyper in list(settings.hypers.items()):
+            if name not in assigned or hyper.is_function:
+                continue
+            value = assigned[name]
+            flips = hyper.is_off != is_off(value)
+            if flips and (hyper.is_pinned_off or hyper.argument.switch):
+                continue
+            if flips and is_off(value) and not settings.is_built:
+                settings.keeps_state_for.add(name)
+            hyper.argument.__set__(self.optimizer, value)
+            settings.hypers[name].is_reassigned = True
+
+
+def load_extras_after_build(cls: Any, saver_of: Callable[[Any], Saver]) -> None:
+    """Wraps the `build` of a user's subclass, which may add variables."""
+    is_ours = cls.__module__.startswith("keras_optim.")
+    if is_ours or (build := vars(cls).get("build")) is None:
+        return
+
+    @functools.wraps(build)
+    def build_and_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = build(self, *args, **kwargs)
+        with BACKEND.eagerly():
+            saver_of(self).load_extras()
+        return result
+
+    cls.build = build_and_load
+
+
+def keep_stored_dtype(variable: Variable) -> None:
+    """Gives a new counter the type that stored checkpoints hold for it."""
+    if variable.name.endswith(("skipped_steps", keys.HAS_AVERAGE)):
+        BACKEND.save_as_int32(variable)
+
+
+def _may_add_extras(cls: Any) -> bool:
+    """Whether `load_extras_after_build` has wrapped the `build` of `cls`."""
+    return hasattr(cls.build, "__wrapped__") and not (
+        cls.build.__module__.startswith("keras_optim.")
+    )
