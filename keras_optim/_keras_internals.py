@@ -49,7 +49,8 @@ class KerasOptimizer(keras.optimizers.Optimizer):
             self._track_variable(variable)
 
     def _track_variable(self, variable: Variable) -> None:
-        # A `tf.train.Checkpoint` that has been read restores it at this point.
+        # A `tf.train.Checkpoint` that has been read restores a variable as soon
+        # as it is tracked, so the variable has to be ready before.
         self._prepare_variable(variable)
         super()._track_variable(variable)
 

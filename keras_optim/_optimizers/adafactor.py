@@ -60,7 +60,7 @@ class AdafactorRule(rules.Rule):
             rows = averaged("row_velocity", _mean(squares, -1))
             columns = averaged("column_velocity", _mean(squares, -2))
             new = {"row_velocity": rows, "column_velocity": columns}
-            # Roots first, as the quotients of the squares may leave the range.
+            # The roots come first, as a quotient of squares may overflow.
             down = ops.sqrt(_mean(rows, -1))[..., None] / ops.sqrt(rows)
             across = 1 / ops.sqrt(columns)
             direction = gradient * down[..., None] * across[..., None, :]

@@ -20,7 +20,8 @@ class FtrlRule(rules.Rule):
     keras_order = (("accumulator", "linear"),)
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
-        # The weight is a quotient of the two, so it would get their rounding.
+        # Both slots stay exact: the weight is their quotient, and would take
+        # on their rounding errors.
         start = self.options.initial_accumulator_value
         return {
             "accumulator": rules.Slot("exact", initial=start),

@@ -48,7 +48,7 @@ class LambRule(rules.Rule):
         m = beta_1 * state["momentum"] + (1 - beta_1) * gradient
         v = beta_2 * state["velocity"] + (1 - beta_2) * gradient * gradient
         direction = m / (ops.sqrt(v) + hyper.epsilon_hat)
-        # Keras decays first, so the trust is in the decayed weight.
+        # Keras decays first, so the trust ratio uses the decayed weight.
         size, length = (
             rules.norm(weight) * abs(1 - hyper.decay),
             rules.norm(direction),

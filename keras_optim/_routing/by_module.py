@@ -24,7 +24,8 @@ def classify(wrapper: keras.Layer) -> dict[int, Role]:
             role_ = _role(module, path, name, tensor.dim())
             if role_ is not None and id(tensor) in variables:
                 key = id(variables[id(tensor)])
-                if key not in found or role_.kind is Kind.TABLE:  # It is tied.
+                # A table that is tied to a head counts as a table.
+                if key not in found or role_.kind is Kind.TABLE:
                     found[key] = role_
     return found
 

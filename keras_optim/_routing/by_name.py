@@ -41,7 +41,8 @@ def guess_head(
         weight = weights[i]
         if len(weight.shape) != 2 or not weight.scope:
             continue
-        if weight.name == _LORA_A:  # The last Dense kernel is frozen.
+        # Under LoRA the last Dense kernel is frozen, so no head is trained.
+        if weight.name == _LORA_A:
             break
         is_recurrent = _sibling(weights, i, "recurrent_kernel") is not None
         if (
@@ -127,7 +128,8 @@ def _width_axis(weights: Sequence[Named], i: int) -> int | None:
     if re.search("multi_head_attention|grouped_query_attention", weight.parent):
         return 0
 
-    # Paths repeat, so take the output that follows and the query before.
+    # Several attention layers may share a path, so the nearest output after
+    # the weight and the nearest query before it are taken for its own.
     def find(others: Sequence[Named], layers: Sequence[str]) -> Named | None:
         found = (
             w

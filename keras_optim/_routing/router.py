@@ -85,7 +85,8 @@ class Router:
                 candidates.weights, named, found, fields
             )
         ]
-        views = {route.view: route.view for route in routes}  # One for equals.
+        # Equal views share one object, and so what it caches.
+        views = {route.view: route.view for route in routes}
         routes = [dataclasses.replace(x, view=views[x.view]) for x in routes]
         unknown = [
             f"{route.path} {route.view.shape}"
@@ -128,7 +129,7 @@ class Router:
         self, weight: Named, role: Role, fields: dict[str, Any]
     ) -> Route:
         rule, reason, decay = self.rule, "the optimizer's own rule", None
-        # Axes make a matrix of any weight but the bias that comes with it.
+        # A group's axes make any weight a matrix, but for biases and scales.
         has_axes = "input_axes" in fields and role.kind is not Kind.VECTOR
         if _is_on_matrices(self.rule):
             is_table = role.kind is Kind.TABLE and self.tables_are_matrices
@@ -230,7 +231,7 @@ def _check_has_matrix(group: Group, members: Sequence[Role]) -> None:
 def _search(expression: str, name: str) -> bool:
     try:
         return re.search(expression, name) is not None
-    except re.error:  # It is a glob.
+    except re.error:  # A glob need not be a valid regular expression.
         return False
 
 

@@ -114,7 +114,8 @@ class Checkpoint:
         foreign = [r.rule for r in routes if family_of(r.rule) not in families]
         if theirs and family_of(theirs.rule) != family_of(ours.rule):
             foreign.insert(0, theirs.rule)
-        if foreign and not (is_built and routes):  # Else `pair` raises.
+        # On a built optimizer, `pair` raises for a route of another rule.
+        if foreign and not (is_built and routes):
             self.discard(f"The file holds state of the rule {foreign[0]!r}.")
         elif theirs is None:
             self._note_rate(ours)
@@ -235,7 +236,8 @@ class Checkpoint:
     def _keeps_sums(self, micro_batches: int) -> bool:
         if self.run is not None:
             return self.run.micro_batches == micro_batches
-        # Without the count, only a contradiction can be seen.
+        # Format 1 does not record `gradient_accumulation_steps`. Its sums are
+        # kept if they are non-zero exactly when an update is under way.
         sums = [
             x for k, x in self.arrays.items() if k.endswith(keys.ACCUMULATOR)
         ]
