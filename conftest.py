@@ -15,7 +15,7 @@ import keras  # noqa: E402
 import pytest  # noqa: E402
 
 from benchmarks.steppers import device_name  # noqa: E402
-from keras_optim._backends.loops import sizes  # noqa: E402
+from keras_optim._backends.torch import sizes  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
@@ -60,5 +60,10 @@ def fast_path(request):
 
 @pytest.fixture
 def every_size_compiles(monkeypatch):
-    for name in ("LARGE_MODEL", "LARGE_SHAPE", "SMALLEST_WEIGHT"):
+    for name in (
+        "LARGE_MODEL",
+        "LARGE_SHAPE",
+        "SMALLEST_WEIGHT",
+        "LARGE_WEIGHT",
+    ):
         monkeypatch.setattr(sizes, name, 2)

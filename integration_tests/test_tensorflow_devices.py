@@ -44,18 +44,18 @@ def test_a_checkpoint_brings_the_counters_back_even_before_build(tmp_path):
 def test_no_xla_where_keras_avoids_it(reason, monkeypatch):
     import tensorflow as tf
 
-    from keras_optim._backends.tensorflow import kernels
+    from keras_optim._backends.tensorflow import paths
 
     if reason == "determinism":
         monkeypatch.setattr(
-            kernels.config, "is_op_determinism_enabled", lambda: True
+            paths.config, "is_op_determinism_enabled", lambda: True
         )
     else:
-        monkeypatch.setattr(kernels.sys, "platform", "darwin")
+        monkeypatch.setattr(paths.sys, "platform", "darwin")
         monkeypatch.setattr(
             tf.config, "list_physical_devices", lambda _: ["GPU"]
         )
-    monkeypatch.delattr(kernels, "_with_xla")
+    monkeypatch.delattr(paths, "_with_xla")
     case = CASES["Muon"]
     weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 2)
     run = Run(Muon(0.1, weight_decay=0.1), weights).steps(series)

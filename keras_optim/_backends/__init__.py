@@ -4,12 +4,12 @@ import importlib
 
 import keras
 
-from keras_optim._backends.base import Framework
+from keras_optim._step.backend import Backend
 
 
-def _load(name: str) -> Framework:
+def _load(name: str) -> Backend:
     if name not in ("jax", "tensorflow", "torch"):
-        return Framework()
+        return Backend()
     return importlib.import_module(f"{__name__}.{name}.backend").BACKEND
 
 

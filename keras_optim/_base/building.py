@@ -10,6 +10,7 @@ from keras_optim._arguments import groups
 from keras_optim._arguments import recipes
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
+from keras_optim._backends.registry import registered_for
 from keras_optim._base import validation
 from keras_optim._base.runner import Runner
 from keras_optim._keras_internals import KerasOptimizer
@@ -51,14 +52,16 @@ def build(
     plan = Plan(parameters, counters, settings.clip(), **options)
     replicas = BACKEND.replicas(model)
     plan.placement = BACKEND.placement(plan, replicas)
-    kernels = BACKEND.kernels(plan, optimizer.fast_path, replicas)
+    kernels = BACKEND.kernels(
+        plan, optimizer.fast_path, replicas, registered_for
+    )
     validation.check_plan(plan)
     validation.warn_of_low_bits(plan)
 
     # Nothing raises from here on, so a failed build leaves no variables.
     settings.materialize(optimizer, dtype)
     with BACKEND.creating_constants():
-        plan.allocate(optimizer.add_variable, BACKEND)
+        plan.allocate(optimizer.add_variable, BACKEND.beside)
         with keras.name_scope(optimizer.name, caller=optimizer):
             plan.statistics = Statistics.allocate(len(weights), dtype)
     BACKEND.export_with(optimizer, plan.statistics._asdict())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,16 +13,17 @@ from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._keras_internals import precision
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
-from keras_optim._step.kernels import Kernels
+from keras_optim._step.backend import Run
+from keras_optim._step.call import Call
 from keras_optim._step.loss_scale import LossScale
-from keras_optim._step.step import Inputs
+from keras_optim._step.paths import Kernels
 from keras_optim._step.step import Step
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 
 # Eager models with unused branches show many patterns of missing gradients.
 _MAX_STEPS = 64
-_Compiled = tuple[Step, Callable[[Inputs], None]]
+_Compiled = tuple[Step, Run]
 
 
 class Runner:
@@ -75,7 +75,7 @@ class Runner:
             self._latest, run = self._step_for(
                 sorted(found), tables, indexed, loss_scale
             )
-            run(Inputs(prepared, self.values(), skip, has_bad_index))
+            run(Call(prepared, self.values(), skip, has_bad_index))
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
 
     @property
@@ -113,7 +113,7 @@ class Runner:
                 self._latest
                 or self._step_for(unfrozen, [], [], is_call=False)[0]
             )
-        notes = [kernels.describe([kernel.label for _, kernel in step.updates])]
+        notes = [kernels.describe(step.bound.updates)]
         iterations = dict.fromkeys(
             f"Newton-Schulz in {kernels.dtype_for(p.rule, p.compute_dtype)}"
             for p in parameters
@@ -172,14 +172,13 @@ class Runner:
                 if mark := TableMark.of(parameters[index].weight):
                     mark.on_dense_gradient()
             step = Step(
-                BACKEND,
                 self.kernels,
                 [parameters[i] for i in present],
                 set(tables),
                 _bad_index_message([parameters[i] for i in indexed]),
                 loss_scale,
             )
-            self._steps[key] = step, BACKEND.runner(step)
+            self._steps[key] = step, BACKEND.compile(step)
         return self._steps[key]
 
 

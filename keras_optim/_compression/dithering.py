@@ -35,15 +35,21 @@ class Noise(NamedTuple):
 
     @classmethod
     def like(
-        cls, x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
+        cls,
+        x: Tensor,
+        step: Tensor,
+        stream: int,
+        rows: Tensor | None = None,
+        first_row: int = 0,
     ) -> "Noise":
-        """Noise for `x`, or for those `rows` of a table that `x` holds.
+        """Noise for `x`, which holds these `rows`, or those from `first_row`.
 
-        It depends on the entry's place, the update and the stream alone, so it
+        It depends on the entry's place, the step and the stream alone, so it
         needs no state and is the same on every replica and after a resume.
         """
         shape = shape_of(x)
-        phase = cast(update, "int32") * _TIME + stream * _STREAM
+        offset = (stream * _STREAM + first_row * _ROW) & NOISE_MASK
+        phase = cast(step, "int32") * _TIME + offset
         if not shape:
             return cls(phase, ops.zeros_like(phase))
         if rows is None:

@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 from typing import NamedTuple
-from typing import Protocol
 from typing import TypeAlias
 
-from keras_optim._contracts.store import Store
 from keras_optim._types import Scalar
-from keras_optim._types import State
 from keras_optim._types import Tensor
 
 
@@ -54,16 +51,3 @@ class Scalars(NamedTuple):
     clip_factor: Scalar | None = None
     norm: Tensor | None = None
     ema_momentum: Scalar | None = None
-
-
-class Kernel(Protocol):
-    """One pass over the stored tensors of some weights, bound to them once."""
-
-    @property
-    def label(self) -> str:
-        """How it runs, for `summary()`."""
-
-    def __call__(
-        self, store: Store, gradients: Gradients, scalars: Scalars
-    ) -> State:
-        """Writes to `store`, and returns the results that are not stored."""

@@ -1,6 +1,7 @@
 """The Newton-Schulz iteration, written over fused products."""
 
 import math
+import operator
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -44,13 +45,18 @@ class Products:
 
     Args:
         symmetric: A user's product for results that are symmetric.
+        exact: `x @ y` at the full precision of float32 or float64.
     """
 
     on_tensor_cores = False
     """Whether a float16 product is rounded once, and passes are costly."""
 
-    def __init__(self, symmetric: SymmetricProduct | None = None) -> None:
-        self.registered = symmetric
+    def __init__(
+        self,
+        symmetric: SymmetricProduct | None = None,
+        exact: Callable[[Tensor, Tensor], Tensor] = operator.matmul,
+    ) -> None:
+        self.registered, self.exact = symmetric, exact
 
     def general(
         self,
@@ -82,8 +88,10 @@ class Products:
     def matmul(self, x: Tensor, y: Tensor | None) -> Tensor:
         """The product in the compute dtype."""
         wide = compute_dtype_of(dtype_of(x))
+        # 16-bit factors lose nothing in a product of reduced precision.
+        product = self.exact if dtype_of(x) == wide else operator.matmul
         x = cast(x, wide)
-        return x @ (transpose(x) if y is None else cast(y, wide))
+        return product(x, transpose(x) if y is None else cast(y, wide))
 
     def shifted(self, x: Tensor, shift: float) -> Tensor:
         """`x` plus `shift` on the diagonal. It may overwrite `x`."""
@@ -96,11 +104,13 @@ def transpose(stack: Tensor) -> Tensor:
     return ops.transpose(stack, (0, 2, 1))
 
 
-def plain(stack: Tensor, coefficients: Coefficients, dtype: str) -> Tensor:
+def plain(
+    products: Products, stack: Tensor, coefficients: Coefficients, dtype: str
+) -> Tensor:
     """The iteration as published, in `keras.ops` alone."""
     x = cast(stack, dtype)
     for row in coefficients:
-        x = _one_step(x, row, Products())
+        x = _one_step(x, row, products)
     return x
 
 

@@ -1,5 +1,6 @@
 """Norms that are finite if their tensor is, however large its squares."""
 
+import math
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +46,14 @@ def of_each(
         lambda: direct,
         lambda: ops.where(fits, direct, norms(SHRINK) / SHRINK),
     )
+
+
+def total(each: Tensor) -> Tensor:
+    """The norm of all tensors together, from the vector of their norms."""
+    peak = ops.max(each) + 1  # Any size will do at which squares fit.
+    ratios = each / peak
+    norm = ops.sqrt(ops.sum(ratios * ratios)) * peak
+    return ops.where(peak == math.inf, peak, norm)
 
 
 def squares(x: Tensor, scale: float) -> Tensor:

@@ -1,47 +1,24 @@
 """Buckets: weights that the step treats alike."""
 
-import dataclasses
 from collections.abc import Callable
 from collections.abc import Hashable
 from collections.abc import Iterable
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from keras_optim._state.parameter import Parameter
 
 
-class Rates(NamedTuple):
+def rates_of(parameter: Parameter) -> Hashable:
     """What decides the scalars that a weight is updated with."""
-
-    recipe: str
-    learning_rate_scale: float
-    weight_decay: float | None
-    compute_dtype: str
-    rate_groups: tuple[str, ...]
-    decay_groups: tuple[str, ...]
-
-    @classmethod
-    def of(cls, parameter: Parameter) -> "Rates":
-        route = parameter.route
-        return cls(
-            parameter.recipe.name,
-            route.learning_rate_scale,
-            route.weight_decay,
-            parameter.compute_dtype,
-            route.rate_groups,
-            route.decay_groups,
-        )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Bucket:
-    """Parameters with one rule, options, rates and storage.
-
-    Those of one shape stand together, and a backend may cut between shapes.
-    """
-
-    parameters: list[Parameter]
-    rates: Rates
+    route = parameter.route
+    return (
+        parameter.recipe.name,
+        parameter.compute_dtype,
+        route.learning_rate_scale,
+        route.weight_decay,
+        route.rate_groups,
+        route.decay_groups,
+    )
 
 
 def kind_of(parameter: Parameter) -> Hashable:
@@ -52,13 +29,15 @@ def kind_of(parameter: Parameter) -> Hashable:
         tuple(parameter.formats.items()),
         parameter.route.never_decays,
         id(parameter.constraint),
+        parameter.is_dithered and parameter.first_row,
     )
 
 
-def into_buckets(parameters: Iterable[Parameter]) -> list[Bucket]:
+def into_buckets(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+    """Groups by kind and rates. In a bucket, equal views stand together."""
     return [
-        Bucket([p for part in by_view(alike) for p in part], Rates.of(alike[0]))
-        for alike in grouped(parameters, lambda p: (kind_of(p), Rates.of(p)))
+        [p for part in by_view(alike) for p in part]
+        for alike in grouped(parameters, lambda p: (kind_of(p), rates_of(p)))
     ]
 
 

@@ -96,13 +96,18 @@ class Format:
         return cast(x, compute_dtype)
 
     def encode(
-        self, x: Tensor, update: Tensor, stream: int, rows: Tensor | None = None
+        self,
+        x: Tensor,
+        step: Tensor,
+        stream: int,
+        rows: Tensor | None = None,
+        first_row: int = 0,
     ) -> State:
         """The stored tensors. The other arguments seed the rounding."""
         if not self.is_dithered:
             return {self.key: cast(x, self.dtype)}
         x = cast(x, "float32")
-        noise = dithering.Noise.like(x, update, stream, rows)
+        noise = dithering.Noise.like(x, step, stream, rows, first_row)
         if not self.scales:
             return {self.key: dithering.to_bfloat16(x, noise)}
         pair = dithering.to_sfp(x, noise, self._is_root, self.scales == "row")

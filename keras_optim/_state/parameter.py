@@ -1,11 +1,15 @@
 """A parameter: one weight, its rule, and the variables of its state."""
 
+import copy
 import functools
 from collections.abc import Iterable
 from collections.abc import Mapping
 
+import keras
+
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.store import Store
+from keras_optim._contracts.view import MatrixView
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
 from keras_optim._state import keys
@@ -13,6 +17,7 @@ from keras_optim._state.formats import Format
 from keras_optim._state.recipe import Recipe
 from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of
+from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Variable
 
@@ -30,6 +35,7 @@ class Parameter:
         formats: How each slot is stored, by the rule's name for it.
         clock: The key for each name of the weight's own clock, if it has one.
         state: Its variables by key, once they are allocated.
+        first_row: If it is a `part` of a weight, where that part starts.
     """
 
     def __init__(
@@ -62,6 +68,41 @@ class Parameter:
         }
         self.formats = _shared(tuple(formats.items()))
         self.state: dict[str, Variable] = {}
+        self.first_row = 0
+
+    def part(self, shape: Shape, first_row: int) -> "Parameter":
+        """A copy that stands for a shard or a slice of the weight."""
+        part = copy.copy(self)
+        part.view = MatrixView(shape)
+        part.shape, part.size = shape, part.view.size
+        part.first_row = self.first_row + first_row
+        return part
+
+    @property
+    def has_custom_rule(self) -> bool:
+        return not type(self.rule).__module__.startswith("keras_optim.")
+
+    @property
+    def has_custom_constraint(self) -> bool:
+        """Whether there is a constraint that is not one of Keras's classes."""
+        if self.constraint is None:
+            return False
+        return type(self.constraint) not in vars(keras.constraints).values()
+
+    @property
+    def goes_by_rows(self) -> bool:
+        """Whether each row can be updated without the others."""
+        return (
+            bool(self.shape)
+            and self.rule.scope in ("entry", "row")
+            and self.constraint is None
+            and all(f.scales != "tensor" for f in self.formats.values())
+        )
+
+    @property
+    def is_dithered(self) -> bool:
+        """Whether some slot is rounded with noise that depends on the place."""
+        return any(f.is_dithered for f in self.formats.values())
 
     @property
     def is_frozen(self) -> bool:

@@ -1,8 +1,10 @@
 """The plan made at build: all parameters, and the variables of their state."""
 
 import dataclasses
+from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from typing import Literal
 from typing import NamedTuple
@@ -10,7 +12,6 @@ from typing import Protocol
 
 import keras
 
-from keras_optim._contracts.backend import Backend
 from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
@@ -62,6 +63,8 @@ class Plan:
         self.dtype = "float64" if is_wide else "float32"
         self.placement = Placement()
         self.statistics: Statistics
+        # What a graph that the user has captured still points to.
+        self.retained: set[object] = set()
         self.starts: list[tuple[Variable, keras.Initializer]] = []
 
     @property
@@ -98,8 +101,15 @@ class Plan:
             yield keys.AVERAGE, shape, dtype, 0
             yield keys.HAS_AVERAGE, (), "int", 0
 
-    def allocate(self, add_variable: AddVariable, backend: Backend) -> None:
-        """Creates the state. Checkpoints hold these names and this order."""
+    def allocate(
+        self,
+        add_variable: AddVariable,
+        beside: Callable[[Variable], AbstractContextManager[Any]],
+    ) -> None:
+        """Creates the state. Checkpoints hold these names and this order.
+
+        `beside` gives the scope that puts a variable on a weight's device.
+        """
         for recipe in self.recipes.values():
             if recipe.rule.shared_clock:
                 self._add_clock(add_variable, recipe)
@@ -108,7 +118,7 @@ class Plan:
             for key, shape, dtype, start in self.needed_state(parameter):
                 layout = self.placement.layout(parameter, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
-                with backend.beside(parameter.weight):
+                with beside(parameter.weight):
                     parameter.state[key] = self._add(
                         add_variable, name, shape, dtype, start, layout
                     )

@@ -7,10 +7,10 @@ from typing import Any
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._contracts.backend import Backend
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
+from keras_optim._step.backend import Backend
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import fits
 from keras_optim._types import SparseRows

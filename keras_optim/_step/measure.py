@@ -1,16 +1,11 @@
 """Gradient norms, which double as the check for values that are not finite."""
 
 import dataclasses
-from collections.abc import Callable
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from keras_optim._contracts.kernel import Gradient
-from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Scope
-from keras_optim._contracts.store import Store
-from keras_optim._state.bucket import Rates
 from keras_optim._state.keys import ACCUMULATOR
 from keras_optim._state.keys import REMAINDER
 from keras_optim._state.keys import WEIGHT
@@ -19,14 +14,8 @@ from keras_optim._step import clip
 from keras_optim._step import sparse
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
-from keras_optim._types import Tensor
 
-MEASURED = "result.measured"
-
-Meter: TypeAlias = Callable[
-    [Store, Gradients, Callable[[Rates], Scalars]], Tensor
-]
-"""Gives a vector with the norm of what a `Measure` returns for each weight."""
+MEASURED, NORMS = "result.measured", "result.norms"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ class Pass:
 
     Attributes:
         parameter: Stands for all of its bucket that have its shape.
-        plan: The step's.
+        plan: The optimizer's.
     """
 
     parameter: Parameter
@@ -45,6 +45,11 @@ class Pass:
         """What it has to see at once, as for a rule."""
         return "tensor"
 
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether it runs a rule or a constraint that a user has written."""
+        return False
+
     @functools.cached_property
     def keys(self) -> list[str]:
         """The stored tensors that it may read or write."""
@@ -58,6 +63,7 @@ class Pass:
         return type(self), kind_of(self.parameter), *options
 
     def of(self: _Pass, parameter: Parameter) -> _Pass:
+        """The same pass for another weight."""
         return dataclasses.replace(self, parameter=parameter)
 
     def _keys(self) -> Iterable[str]:

@@ -1,21 +1,21 @@
-"""What a call has worked out so far, and from that each bucket's scalars."""
+"""The scalars that the weights of one bucket share in one call."""
 
 import collections
-import functools
 from collections.abc import Callable
+from collections.abc import Hashable
 from collections.abc import Mapping
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from keras import ops
 
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._routing.group import key_of
-from keras_optim._state.bucket import Rates
+from keras_optim._state.bucket import rates_of
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._step import clocks
 from keras_optim._step import decide
+from keras_optim._step.call import Call
 from keras_optim._tensors import cast
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import times
@@ -23,59 +23,42 @@ from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 
 
-class Decision(NamedTuple):
-    """All that one call knows apart from the gradients. It grows as it goes.
+def by_weight(plan: Plan, call: Call) -> Callable[[Parameter], Scalars]:
+    """A function that gives a weight's scalars. It works out each set once."""
+    known: dict[Hashable, Scalars] = {}
 
-    Attributes:
-        values: The optimizer's hyperparameters.
-        hypers: Those of each recipe, with its clock advanced.
-        scale: Turns a raw gradient into the one that is clipped.
-        step: Counts this update, from 1.
-        calls: Counts the unskipped calls, with this one.
-        flags: What the call does.
-        norms: The norm of each scaled gradient of this call.
-        norm: The norm of the whole update's gradients.
-        clip_factor: Under `global_clipnorm`.
-    """
+    def scalars_of(parameter: Parameter) -> Scalars:
+        if (rates := rates_of(parameter)) not in known:
+            known[rates] = _scalars(plan, call, parameter)
+        return known[rates]
 
-    values: dict[str, Scalar]
-    hypers: decide.RuleHypers
-    scale: Scalar
-    step: Tensor
-    calls: Tensor | None = None
-    flags: decide.Flags = decide.Flags(None, None)
-    norms: Tensor | None = None
-    norm: Tensor | None = None
-    clip_factor: Scalar | None = None
+    return scalars_of
 
-    def scalars(self, plan: Plan) -> Callable[[Rates], Scalars]:
-        """A function that works out the scalars at some rates, once."""
-        return functools.cache(functools.partial(self._at, plan))
 
-    def _at(self, plan: Plan, rates: Rates) -> Scalars:
-        def computed(value: Scalar | None) -> Scalar | None:
-            if value is None or decide.is_flag(value):
-                return value
-            return cast(value, rates.compute_dtype)
+def _scalars(plan: Plan, call: Call, parameter: Parameter) -> Scalars:
+    dtype = parameter.compute_dtype
 
-        hyper = {k: computed(x) for k, x in self.hypers[rates.recipe].items()}
-        momentum = None
-        if plan.use_ema:
-            momentum = self.values["ema_momentum"]
-            if plan.ema_start_step:
-                is_warm = self.step > min(plan.ema_start_step, 2**31 - 1)
-                momentum = computed(momentum) * cast(
-                    is_warm, rates.compute_dtype
-                )
-        return Scalars(
-            at_rates(hyper, plan, rates, self.values),
-            computed(self.scale),
-            self.step,
-            computed(self.values.get("clipvalue")),
-            computed(self.clip_factor),
-            self.norm,
-            computed(momentum),
-        )
+    def typed(value: Scalar | None) -> Scalar | None:
+        if value is None or decide.is_flag(value):
+            return value
+        return cast(value, dtype)
+
+    hyper = {k: typed(x) for k, x in call.hypers[parameter.recipe.name].items()}
+    momentum = None
+    if plan.use_ema:
+        momentum = typed(call.values["ema_momentum"])
+        if plan.ema_start_step:
+            has_started = call.step > min(plan.ema_start_step, 2**31 - 1)
+            momentum = momentum * cast(has_started, dtype)
+    return Scalars(
+        at_rates(hyper, plan, parameter, call.values),
+        typed(call.scale),
+        call.step,
+        typed(call.values.get("clipvalue")),
+        typed(call.clip_factor),
+        call.norm,
+        momentum,
+    )
 
 
 def example(parameter: Parameter, plan: Plan) -> Scalars:
@@ -92,15 +75,16 @@ def example(parameter: Parameter, plan: Plan) -> Scalars:
         hyper |= clocks.tick(recipe.rule, clock, hyper)
     if plan.clip:
         values[plan.clip] = half()
-    decision = Decision(
+    call = Call(
+        {},
         values,
-        {recipe.name: hyper},
-        half(),
-        ops.ones((), "int32"),
+        step=ops.ones((), "int32"),
+        scale=half(),
+        hypers={recipe.name: hyper},
         norm=half(),
         clip_factor=values.get("global_clipnorm"),
     )
-    return decision.scalars(plan)(Rates.of(parameter))
+    return _scalars(plan, call, parameter)
 
 
 def of_groups(
@@ -123,24 +107,25 @@ def of_groups(
 def at_rates(
     hyper: dict[str, Scalar],
     plan: Plan,
-    rates: Rates,
+    parameter: Parameter,
     values: Mapping[str, Scalar],
 ) -> dict[str, Scalar]:
     """A recipe's hyperparameters, with the rate and the decay of a group."""
+    route, dtype = parameter.route, parameter.compute_dtype
     scale = of_groups(
         values,
-        rates.rate_groups,
+        route.rate_groups,
         "learning_rate_scale",
-        rates.learning_rate_scale,
-        rates.compute_dtype,
+        route.learning_rate_scale,
+        dtype,
     )
-    rate, own = times(hyper["learning_rate"], scale), rates.weight_decay
+    rate, own = times(hyper["learning_rate"], scale), route.weight_decay
     weight_decay = of_groups(
         values,
-        rates.decay_groups,
+        route.decay_groups,
         "weight_decay",
         hyper["weight_decay"] if own is None else own,
-        rates.compute_dtype,
+        dtype,
     )
     is_off = plan.couples_decay or is_exactly(weight_decay, 0.0)
     decay = 0.0 if is_off else rate * weight_decay

@@ -3,15 +3,21 @@
 Shapes never depend on the indices' values, so all of this compiles.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from keras import ops
 
-from keras_optim._contracts.backend import Backend
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._tensors import cast
 from keras_optim._tensors import per_row
 from keras_optim._tensors import reduce_rows
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
+
+if TYPE_CHECKING:
+    from keras_optim._step.backend import Backend
 
 
 def in_range(gradient: SparseRows, count: int) -> Tensor:

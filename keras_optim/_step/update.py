@@ -78,6 +78,11 @@ class Update(Pass):
         return "row" if rule.lazy else rule.scope
 
     @property
+    def calls_user_code(self) -> bool:
+        p = self.parameter
+        return p.has_custom_rule or p.has_custom_constraint
+
+    @property
     def slots(self) -> Mapping[str, formats.Format]:
         """Those of the rule's slots that this pass works on."""
         return self.parameter.formats
@@ -166,10 +171,11 @@ class Update(Pass):
                 f"{sorted(state)}"
             )
         new: State = {}
+        first_row = self.parameter.first_row
         for stream, (name, format_) in enumerate(self.slots.items()):
             self.check_shape(f"slot `{name}`", state[name], stored[format_.key])
             new |= format_.encode(
-                state[name], scalars.step, stream, gradient.rows
+                state[name], scalars.step, stream, gradient.rows, first_row
             )
         return {
             key: sparse.where_touched(gradient, x, stored[key])

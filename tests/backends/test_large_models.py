@@ -20,7 +20,7 @@ from tests.references.step import train
 @pytest.fixture
 def chunks_of(monkeypatch):
     def set_size(size):
-        monkeypatch.setattr(ENGINE, "chunk_size", {"cpu": size, "gpu": size})
+        monkeypatch.setattr(ENGINE, "chunk_size", lambda device: size)
 
     return set_size
 

@@ -303,7 +303,7 @@ def test_a_weight_that_the_loops_cannot_read_takes_the_plain_rule_alone(counts):
 def test_loops_that_disagree_with_the_rule_are_not_used(
     compilations, monkeypatch
 ):
-    from keras_optim._backends.torch import operations
+    from keras_optim._backends.torch.triton import operations
 
     monkeypatch.setitem(operations._ARITHMETIC, "mul", "{} * {} * 1.01f")
     weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 2)

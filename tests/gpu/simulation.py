@@ -1,11 +1,22 @@
 """Counts what a step asks of a CUDA device, and stands in for one.
 
-The stand-in runs Triton's interpreter on the CPU. Its graph records launches
-and repeats them on the same memory, as a CUDA graph does.
+The stand-in runs Triton's interpreter on the CPU, and the package's own calls
+of `torch.cuda` against `Cuda` below. Its graph records launches and repeats
+them on the same memory. It raises where a real device would go wrong.
 """
 
 import contextlib
 import dataclasses
+import gc
+import sys
+
+from benchmarks.steppers import device_name
+from keras_optim._backends import BACKEND as ENGINE
+from tests.helpers import BACKEND
+
+
+class Violation(BaseException):
+    """No `Exception`, which the package would take for a failing compiler."""
 
 
 @dataclasses.dataclass
@@ -17,37 +28,62 @@ class Cost:
     replays: int = 0
 
 
+def start(monkeypatch):
+    """Makes a CPU take the GPU's paths. On torch, returns the `Device`."""
+    is_real = device_name() != "CPU"
+    if not is_real:
+        monkeypatch.setattr(ENGINE, "device", lambda weight: "gpu")
+        monkeypatch.setattr(ENGINE, "product_dtype", lambda weight: "float16")
+    return Device(monkeypatch, is_real) if BACKEND == "torch" else None
+
+
 class Device:
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, is_real):
         import torch
         from triton.runtime.jit import KernelInterface
 
-        from keras_optim._backends import BACKEND
-        from keras_optim._backends.torch.gpu import graphs
+        from keras_optim._backends.torch import graphs
 
-        self.cost, self.recording, self.is_inside = Cost(), None, False
-        self.is_real = torch.cuda.is_available()
-        capture = graphs.capture
+        self.cost, self.is_inside, self.is_real = Cost(), False, is_real
+        self.cuda, self.launch_options = Cuda(), []
         for cls in {KernelInterface, *KernelInterface.__subclasses__()}:
             if "__getitem__" in vars(cls):
-                monkeypatch.setattr(
-                    cls, "__getitem__", self._counted(cls.__getitem__)
-                )
-        if not self.is_real:
-            capture = self._capture
+                counted = self._counted(cls.__getitem__)
+                monkeypatch.setattr(cls, "__getitem__", counted)
+        if not is_real:
             monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-            monkeypatch.setattr(BACKEND, "device", lambda weight: "gpu")
-            monkeypatch.setattr(BACKEND, "product_dtype", lambda _: "float16")
+            for name, module in list(sys.modules.items()):
+                if (
+                    name.startswith("keras_optim.")
+                    and vars(module).get("torch") is torch
+                ):
+                    monkeypatch.setattr(module, "torch", _Torch(self.cuda))
+        capture, tolist = graphs.capture, torch.Tensor.tolist
         monkeypatch.setattr(
             graphs, "capture", lambda step: self._replayer(capture(step))
         )
-        tolist = torch.Tensor.tolist
 
         def counted_tolist(tensor):
             self.cost.reads += not self.is_inside
             return self._once(lambda: tolist(tensor))
 
         monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
+
+    def user_s_graph(self, function):
+        """Captures `function` as a user would, and returns the replay."""
+        import torch
+
+        if self.is_real:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                function()
+            return graph.replay
+        graph = Graph(self.cuda, is_checked=False)
+        graph.capture_begin()
+        try:
+            function()
+        finally:
+            graph.capture_end()
+        return graph.replay
 
     @contextlib.contextmanager
     def counting(self):
@@ -63,7 +99,7 @@ class Device:
             return operation(*args, **kwargs)
 
         self.cost = Cost()
-        with _dispatching(count):
+        with dispatching(count):
             yield self.cost
         self.cost = Cost()
 
@@ -85,9 +121,14 @@ class Device:
                 def run():
                     return launcher(kernel, grid)(*args, **kwargs)
 
-                if self.recording is None:
+                self.launch_options.append(kwargs)
+                if not (self.is_real or self.cuda.devices):
+                    raise Violation(
+                        "A kernel is launched on whichever GPU is current."
+                    )
+                if self.cuda.graph is None:
                     return self._once(run)
-                self.recording.append(run)
+                self.cuda.graph.jobs.append(run)
 
             return launch
 
@@ -100,33 +141,124 @@ class Device:
 
         return run
 
-    def _capture(self, step):
+
+class Cuda:
+    """All of `torch.cuda` that the package may use."""
+
+    Stream = object
+
+    def __init__(self):
+        self.graph, self.devices, self.has_emptied_cache = None, [], False
+
+    def CUDAGraph(self):
+        return Graph(self)
+
+    def is_initialized(self):
+        return True
+
+    def is_current_stream_capturing(self):
+        return self.graph is not None
+
+    def get_device_capability(self, device):
+        return 8, 0
+
+    def synchronize(self):
+        self._not_in_a_capture("The host waits for the device")
+
+    def empty_cache(self):
+        self._not_in_a_capture("The cache is emptied")
+        self.has_emptied_cache = True
+
+    def stream(self, stream):
+        # torch hands freed memory to the next job of the stream that made it,
+        # even while another stream still reads it.
+        self._not_in_a_capture("Work forks to a second stream")
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def device(self, device):
+        self.devices.append(device)
+        try:
+            yield
+        finally:
+            self.devices.pop()
+
+    def _not_in_a_capture(self, what):
+        if self.graph is not None:
+            raise Violation(f"{what} during a capture.")
+
+
+class Graph:
+    """If it `is_checked`, it also insists on what makes a capture safe."""
+
+    def __init__(self, cuda, is_checked=True):
+        self.cuda, self.is_checked = cuda, is_checked
+        self.jobs, self.mode, self.collections = (
+            [],
+            dispatching(self._record),
+            [],
+        )
+
+    def capture_begin(self, capture_error_mode=None):
+        if self.is_checked and not self.cuda.has_emptied_cache:
+            raise Violation(
+                "Cached memory would leave no room for the graph's."
+            )
+        self.cuda.graph, self.cuda.has_emptied_cache = self, False
+        gc.callbacks.append(self._note_collection)
+        self.mode.__enter__()
+
+    def capture_end(self):
+        self.mode.__exit__(None, None, None)
+        gc.callbacks.remove(self._note_collection)
+        self.cuda.graph = None
+        if self.is_checked and self.collections:
+            raise Violation(
+                "Garbage was collected, which may free an old graph."
+            )
+
+    def replay(self):
+        import torch
+
+        with torch.no_grad():
+            for job in self.jobs:
+                job()
+
+    def _note_collection(self, phase, info):
+        self.collections.append(phase)
+
+    def _record(self, operation, args, kwargs):
         import torch
         from torch.utils._pytree import tree_leaves
 
-        def record(operation, args, kwargs):
-            assert operation is not torch.ops.aten._local_scalar_dense.default
-            if operation._schema.is_mutable:
-                jobs.append(lambda: operation(*args, **kwargs))
-                return args[0] if operation._schema.returns else None
-            results = operation(*args, **kwargs)
+        aten = torch.ops.aten
+        if operation is aten._local_scalar_dense.default:
+            raise Violation("The host reads a value during a capture.")
+        if operation is aten.lift_fresh.default and self.is_checked:
+            raise Violation("Data is copied from the host during a capture.")
+        if operation._schema.is_mutable:
+            self.jobs.append(lambda: operation(*args, **kwargs))
+            return args[0] if operation._schema.returns else None
+        results = operation(*args, **kwargs)
 
-            def again():
-                new = tree_leaves(operation(*args, **kwargs))
-                for old, x in zip(tree_leaves(results), new):
-                    old.copy_(x)
+        def again():
+            new = tree_leaves(operation(*args, **kwargs))
+            for old, x in zip(tree_leaves(results), new):
+                old.copy_(x)
 
-            if _launches(operation):
-                jobs.append(again)
-            return results
+        if _launches(operation):
+            self.jobs.append(again)
+        return results
 
-        jobs = self.recording = []
-        try:
-            with _dispatching(record):
-                step()
-        finally:
-            self.recording = None
-        return lambda: [job() for job in jobs]
+
+class _Torch:
+    """torch with another `cuda`."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+
+    def __getattr__(self, name):
+        return getattr(sys.modules["torch"], name)
 
 
 def _launches(operation):
@@ -135,7 +267,8 @@ def _launches(operation):
     return not (operation.is_view or is_free)
 
 
-def _dispatching(function):
+def dispatching(function):
+    """A context in which `function(operation, args, kwargs)` runs torch's."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):

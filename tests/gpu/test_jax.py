@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from keras_optim import Muon
-from keras_optim._backends import BACKEND
-from keras_optim._linalg import newton_schulz
 from tests.cases import CASES
 from tests.cases import make
 from tests.helpers import Run
@@ -20,14 +18,7 @@ from tests.helpers import relative_error
 from tests.references import rules
 from tests.references.step import train
 
-pytestmark = pytest.mark.backend("jax")
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(BACKEND, "device", lambda weight: "gpu")
-    monkeypatch.setattr(BACKEND, "product_dtype", lambda weight: "float16")
-    monkeypatch.setattr(newton_schulz, "MIN_SYMMETRIC_SIDE", 128)
+pytestmark = [pytest.mark.backend("jax"), pytest.mark.usefixtures("gpu")]
 
 
 @pytest.mark.parametrize("shape", [(131, 300), (260, 130), (136, 136)])

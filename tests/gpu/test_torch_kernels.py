@@ -143,8 +143,8 @@ def test_the_norm_of_gradients_of_any_size(size, gpu):
 def test_a_faulty_kernel_warns_once_and_is_dropped(
     kernel, fault, gpu, monkeypatch
 ):
-    from keras_optim._backends.torch import operations
-    from keras_optim._backends.torch.gpu import symmetric
+    from keras_optim._backends.torch.triton import operations
+    from keras_optim._backends.torch.triton import symmetric
 
     def product(self, x, *_):
         if fault == "cannot build":

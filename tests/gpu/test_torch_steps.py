@@ -46,9 +46,9 @@ def cost_of_step(gpu, run, grads):
     ],
 )
 def test_launches_do_not_grow_with_the_weights(name, options, gpu, monkeypatch):
-    from keras_optim._backends.torch.gpu import orthogonal
-    from keras_optim._backends.torch.gpu import programs
-    from keras_optim._backends.torch.gpu import proofs
+    from keras_optim._backends.torch.triton import orthogonal
+    from keras_optim._backends.torch.triton import programs
+    from keras_optim._backends.torch.triton import proofs
 
     if not gpu.is_real:  # The interpreter would take minutes.
         idle = programs.jitted("def kernel():\n    pass\n")
@@ -79,7 +79,7 @@ def test_launches_do_not_grow_with_the_weights(name, options, gpu, monkeypatch):
 def test_a_small_model_does_not_wait_for_the_device(
     name, options, gpu, monkeypatch
 ):
-    from keras_optim._backends.loops import sizes
+    from keras_optim._backends.torch import sizes
 
     monkeypatch.setattr(sizes, "LARGE_MODEL", 2**22)
     case = CASES[name]

@@ -1,5 +1,8 @@
 """Builds each kind of Triton kernel for sm_80 and sm_90, with no GPU."""
 
+import contextlib
+import re
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -9,10 +12,11 @@ from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
 from keras_optim._backends import BACKEND
-from keras_optim._backends.loops import sizes
-from keras_optim._backends.torch.gpu import orthogonal
-from keras_optim._backends.torch.gpu import proofs
-from keras_optim._backends.torch.gpu import symmetric
+from keras_optim._backends.torch import on_device
+from keras_optim._backends.torch import sizes
+from keras_optim._backends.torch.triton import orthogonal
+from keras_optim._backends.torch.triton import proofs
+from keras_optim._backends.torch.triton import symmetric
 from tests.helpers import Run
 from tests.helpers import normal
 
@@ -64,8 +68,24 @@ def build_products():
     assert len(built) == 6 and all("mma" in ptx for ptx in built.values())
 
 
+def build_wide_loads():
+    """A side of 8 mod 16 has to be loaded 16 bytes at a time, as others are."""
+    counts = []
+    for side in (256, 136):
+        built.clear()
+        x = torch.zeros(1, side, side, dtype=torch.float16)
+        symmetric.SymmetricKernel(by_descriptor=False)(
+            x, None, None, 1.0, 1.0, 0.0
+        )
+        counts.append(
+            [len(re.findall(r"cp\.async\.cg.*0x10", x)) for x in built.values()]
+        )
+    assert counts[0] == counts[1] and all(counts[0]), counts
+
+
 def build_tables():
     BACKEND.device = lambda weight: "gpu"
+    on_device.current = contextlib.nullcontext
     sizes.LARGE_MODEL = 0
     proofs.prove = orthogonal.prove = lambda program: program
     splits = [Group("w0", splits=3)]
@@ -84,4 +104,5 @@ def build_tables():
 if __name__ == "__main__":
     JITFunction.run = build
     build_products()
+    build_wide_loads()
     build_tables()

@@ -169,7 +169,7 @@ def test_pieces_are_matrices_of_their_own(
 
 
 def test_stacks_are_cut_into_chunks_without_changing_the_result(monkeypatch):
-    monkeypatch.setattr(_backends.BACKEND, "chunk_size", {"cpu": 80, "gpu": 80})
+    monkeypatch.setattr(_backends.BACKEND, "chunk_size", lambda device: 80)
     shapes = [(4, 9)] * 7 + [(5,)] * 3
     weights, series = normal(shapes, 0), gradient_series(shapes, 2)
     run = Run(
@@ -229,9 +229,7 @@ def test_a_faulty_fast_path_changes_no_weight(registrations):
 
 
 def test_fast_path_true_needs_a_fast_path(monkeypatch, capsys):
-    monkeypatch.setattr(
-        _backends.BACKEND, "fast_kernels", lambda device, plan: None
-    )
+    monkeypatch.setattr(_backends.BACKEND, "fast_paths", None)
     with pytest.raises(ValueError, match="No fast path can run"):
         Run(Muon(fast_path=True), [np.eye(2)])
     Run(Muon(), [np.eye(2)]).optimizer.summary()

@@ -9,33 +9,28 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from keras_optim import _keras_internals as internals
-from keras_optim._backends import base
+from keras_optim._backends import hardware
 from keras_optim._backends import interrupts
 from keras_optim._backends.jax import replicas
-from keras_optim._backends.jax.kernels import JaxKernels
 from keras_optim._backends.jax.lookups import JaxLookups
-from keras_optim._backends.jax.loops.kernels import LoopKernels
+from keras_optim._backends.jax.paths import paths
 from keras_optim._backends.jax.placement import ShardedPlacement
 from keras_optim._backends.jax.store import JaxStore
 from keras_optim._backends.xla import pacing
-from keras_optim._contracts.backend import Peek
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
-from keras_optim._step.kernels import Kernels
-from keras_optim._step.step import Inputs
+from keras_optim._step.backend import Backend
+from keras_optim._step.backend import Peek
+from keras_optim._step.backend import Run
+from keras_optim._step.call import Call
 from keras_optim._step.step import Step
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class JaxBackend(base.Framework):
+class JaxBackend(Backend):
     lookups = JaxLookups
-
-    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
-        # XLA cannot split a foreign call between devices.
-        if device == "cpu" and len(jax.devices("cpu")) == 1:
-            return LoopKernels
-        return JaxKernels
+    fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
         return self._device_of(weight).platform
@@ -43,12 +38,12 @@ class JaxBackend(base.Framework):
     def product_dtype(self, weight: Variable) -> str:
         device = self._device_of(weight)
         if device.platform == "cpu":
-            return base.cpu_product_dtype()
+            return hardware.cpu_product_dtype()
         if device.platform == "tpu":
             return "bfloat16"
         capability = str(getattr(device, "compute_capability", ""))
         is_nvidia = capability.replace(".", "").isdigit()
-        return base.gpu_product_dtype(float(capability) if is_nvidia else 0)
+        return hardware.gpu_product_dtype(float(capability) if is_nvidia else 0)
 
     def replicas(self, wrapper: Any) -> replicas.Mesh | None:
         return replicas.current_mesh()
@@ -89,8 +84,8 @@ class JaxBackend(base.Framework):
     def try_out(self, function: Callable[[], Any]) -> None:
         jax.eval_shape(function)
 
-    def runner(self, step: Step) -> base.Runner:
-        def pure(values: list[Tensor], inputs: Inputs) -> dict[int, Tensor]:
+    def compile(self, step: Step) -> Run:
+        def pure(values: list[Tensor], call: Call) -> dict[int, Tensor]:
             selects = step.kernels.device == "gpu"
             store = JaxStore(
                 step.variables,
@@ -100,22 +95,19 @@ class JaxBackend(base.Framework):
             )
             # By default, accelerators round the factors of a float32 product
             # to 11 bits or fewer.
-            precision = jax.config.jax_default_matmul_precision or "float32"
-            with jax.default_matmul_precision(precision):
-                step(store, inputs)
+            with jax.default_matmul_precision("float32"):
+                step(store, call)
             new = enumerate(store.read_all(step.variables))
             return {i: x for i, x in new if x is not values[i]}
 
-        function = (
-            jax.jit(pure) if isinstance(step.kernels, JaxKernels) else pure
-        )
+        function = jax.jit(pure) if step.kernels.is_fast else pure
 
-        def run(inputs: Inputs) -> None:
-            flag = inputs.has_bad_index
+        def run(call: Call) -> None:
+            flag = call.has_bad_index
             if not isinstance(flag, jax.core.Tracer) and flag:
                 raise ValueError(step.bad_index_message)
             values = [variable.value for variable in step.variables]
-            new = function(values, inputs)
+            new = function(values, call)
             with interrupts.deferred():
                 for i, value in new.items():
                     step.variables[i].assign(value)

@@ -7,20 +7,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optim._backends import base
+from keras_optim._backends import hardware
 from keras_optim._backends import interrupts
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.tensorflow import sharing
-from keras_optim._backends.tensorflow.kernels import TensorFlowKernels
+from keras_optim._backends.tensorflow.paths import TensorFlowTraced
+from keras_optim._backends.tensorflow.paths import paths
 from keras_optim._backends.tensorflow.store import EveryCopyStore
 from keras_optim._backends.tensorflow.store import TensorFlowStore
 from keras_optim._backends.xla import pacing
-from keras_optim._contracts.backend import Function
-from keras_optim._contracts.backend import Peek
 from keras_optim._contracts.store import Store
-from keras_optim._state.plan import Plan
-from keras_optim._step.kernels import Kernels
-from keras_optim._step.step import Inputs
+from keras_optim._step.backend import Backend
+from keras_optim._step.backend import Function
+from keras_optim._step.backend import Peek
+from keras_optim._step.backend import Run
+from keras_optim._step.call import Call
 from keras_optim._step.step import Step
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
@@ -28,11 +29,9 @@ from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class TensorFlowBackend(base.Framework):
+class TensorFlowBackend(Backend):
     is_stateless = False
-
-    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
-        return TensorFlowKernels
+    fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
         name = replicas.copies(weight)[0].device
@@ -41,16 +40,10 @@ class TensorFlowBackend(base.Framework):
     def product_dtype(self, weight: Variable) -> str:
         device = self.device(weight)
         if device == "cpu":
-            return base.cpu_product_dtype()
+            return hardware.cpu_product_dtype()
         if device == "tpu":
             return "bfloat16"
-        capabilities = [
-            tf.config.experimental.get_device_details(gpu).get(
-                "compute_capability", (0, 0)
-            )[0]
-            for gpu in tf.config.get_visible_devices("GPU")
-        ]
-        return base.gpu_product_dtype(min(capabilities, default=0))
+        return hardware.gpu_product_dtype(min(_capabilities(), default=0))
 
     def replicas(self, wrapper: Any) -> range | None:
         strategy = tf.distribute.get_strategy()
@@ -127,12 +120,12 @@ class TensorFlowBackend(base.Framework):
     def store(self) -> Store:
         return EveryCopyStore()
 
-    def runner(self, step: Step) -> base.Runner:
-        programs: dict[int, base.Runner] = {}  # One for each replica.
+    def compile(self, step: Step) -> Run:
+        programs: dict[int, Run] = {}  # One for each replica.
 
-        def run(inputs: Inputs) -> None:
+        def run(call: Call) -> None:
             store = TensorFlowStore(step.variables)
-            if (flag := inputs.has_bad_index) is not None:
+            if (flag := call.has_bad_index) is not None:
                 # XLA drops the assertion. The step is then skipped and counted.
                 if not tf.executing_eagerly():
                     tf.debugging.Assert(~flag, [step.bad_index_message])
@@ -146,10 +139,10 @@ class TensorFlowBackend(base.Framework):
                 interrupts.deferred() if is_eager else contextlib.nullcontext()
             ):
                 if tf.distribute.has_strategy():
-                    programs[key](inputs)
+                    programs[key](call)
                     return
                 with tf.device(replicas.copies(step.variables[0])[0].device):
-                    programs[key](inputs)
+                    programs[key](call)
                 replicas.mirror(step.variables)
 
         return run
@@ -165,6 +158,14 @@ class TensorFlowBackend(base.Framework):
 
     def once(self, x: Tensor) -> Tensor:
         return pacing.once(x)
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.dtype != tf.float32 or not _uses_tf32():
+            return x @ y
+        # TF32 is switched for the whole process, and XLA looks at the switch
+        # when it compiles. Three such products give float32's precision.
+        (x, x_rest), (y, y_rest) = _split_for_tf32(x), _split_for_tf32(y)
+        return x @ y + (x @ y_rest + x_rest @ y)
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable)
@@ -215,13 +216,31 @@ class TensorFlowBackend(base.Framework):
         return tf.math.unsorted_segment_sum(values, places, count)
 
 
-def _program(step: Step, store: TensorFlowStore) -> base.Runner:
-    kernels = step.kernels
-    if not isinstance(kernels, TensorFlowKernels):
+def _program(step: Step, store: TensorFlowStore) -> Run:
+    path = step.kernels.last
+    if not isinstance(path, TensorFlowTraced):
         return functools.partial(step, store)
     if sharing.shares_work(step):
-        return sharing.SharedStep(step, store, kernels.compile)
-    return kernels.compile(functools.partial(step, store))
+        return sharing.SharedStep(step, store, path.compile)
+    return path.compile(functools.partial(step, store))
+
+
+def _capabilities() -> list[int]:
+    """The major compute capability of each visible GPU."""
+    gpus = tf.config.get_visible_devices("GPU")
+    details = map(tf.config.experimental.get_device_details, gpus)
+    return [x.get("compute_capability", (0, 0))[0] for x in details]
+
+
+def _uses_tf32() -> bool:
+    is_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    return is_enabled and max(_capabilities(), default=0) >= 8
+
+
+def _split_for_tf32(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The leading 11 bits of each value, which TF32 keeps, and the rest."""
+    leading = tf.bitcast(tf.bitcast(x, tf.int32) & -(2**13), tf.float32)
+    return leading, x - leading
 
 
 BACKEND = TensorFlowBackend()

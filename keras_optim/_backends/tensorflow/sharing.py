@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from keras_optim._backends.tensorflow.store import TensorFlowStore
 from keras_optim._backends.xla.pacing import Paced
-from keras_optim._contracts.kernel import Kernel
-from keras_optim._state.bucket import Rates
-from keras_optim._step.kernels import OrthogonalKernel
-from keras_optim._step.scalars import Decision
-from keras_optim._step.step import Inputs
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.store import Store
+from keras_optim._step import scalars
+from keras_optim._step.call import Call
+from keras_optim._step.kernels import Kernel
+from keras_optim._step.stacked import OrthogonalKernel
 from keras_optim._step.step import Step
 from keras_optim._types import Shape
 from keras_optim._types import State
@@ -38,50 +40,50 @@ class SharedStep:
         self.step, self.store = step, store
         self.replicas = tf.distribute.get_strategy().num_replicas_in_sync
         self.kernels = _orthogonal_kernels(step)
-        self.shapes = [s.shape for _, k in self.kernels for s in k.stacks]
+        self.shapes = [s.shape for k in self.kernels for s in k.stacks]
         self.first_part = compile_(self._up_to_the_shares)
         self.second_part = compile_(self._from_the_stacks)
 
-    def __call__(self, inputs: Inputs) -> None:
+    def __call__(self, call: Call) -> None:
         context = tf.distribute.get_replica_context()
         replica = tf.convert_to_tensor(context.replica_id_in_sync_group)
-        decision, shares = self.first_part(inputs, replica)
+        call, shares = self.first_part(call, replica)
         stacks = [
             context.all_reduce("SUM", share)
             if shape[0] < self.replicas
             else context.all_gather(share, axis=0)
             for share, shape in zip(shares, self.shapes)
         ]
-        self.second_part(decision, stacks)
+        self.second_part(call, stacks)
 
     def _up_to_the_shares(
-        self, inputs: Inputs, replica: Tensor
-    ) -> tuple[Decision, list[Tensor]]:
+        self, call: Call, replica: Tensor
+    ) -> tuple[Call, list[Tensor]]:
         step, store = self.step, self.store
-        gradients, decision = step.begin(store, inputs)
+        for phase in (step.open, step.reduce, step.decide, step.accumulate):
+            call = phase(store, call)
         shares: list[Tensor] = []
 
-        def stand_in(kernel: Kernel) -> Any:
-            if (orthogonal := _orthogonal(kernel)) is None:
-                return kernel
+        def keep(kernel: OrthogonalKernel, stack: Tensor) -> None:
+            shares.append(self._share(kernel, stack, replica))
 
-            def first_half(*arguments: Any) -> State:
-                for stack in orthogonal.before(*arguments):
-                    shares.append(self._share(orthogonal, stack, replica))
-                return {}
-
-            return first_half
+        kernels = [
+            _FirstHalf(orthogonal, keep)
+            if (orthogonal := _orthogonal(k))
+            else k
+            for k in step.bound.updates
+        ]
 
         def work() -> list[Tensor]:
             with store.new_branch():
-                step.update(store, gradients, decision, stand_in)
+                step.update(store, step.clip(store, call), kernels)
             return shares
 
         def rest() -> list[Tensor]:
             shapes = map(self._share_shape, self.shapes)
             return [tf.zeros(shape, step.plan.dtype) for shape in shapes]
 
-        return decision, tf.cond(decision.flags.updates, work, rest)
+        return call._replace(gradients={}), tf.cond(call.updates, work, rest)
 
     def _share(
         self, kernel: OrthogonalKernel, stack: Tensor, replica: Tensor
@@ -89,7 +91,7 @@ class SharedStep:
         total = stack.shape[0]
         count = math.ceil(total / self.replicas)
         own = tf.minimum(replica * count + tf.range(count), total - 1)
-        share = self.step.kernels.orthogonalize_here(
+        share = kernel.path.orthogonalize_here(
             tf.gather(stack, own), kernel.coefficients, kernel.dtype
         )
         share = tf.cast(share, self.step.plan.dtype)
@@ -104,9 +106,7 @@ class SharedStep:
             return shape
         return math.ceil(shape[0] / self.replicas), *shape[1:]
 
-    def _from_the_stacks(
-        self, decision: Decision, stacks: list[Tensor]
-    ) -> None:
+    def _from_the_stacks(self, call: Call, stacks: list[Tensor]) -> None:
         step, store = self.step, self.store
 
         def finish() -> None:
@@ -115,18 +115,36 @@ class SharedStep:
                 tf.reshape(stack[: shape[0]], shape)
                 for stack, shape in zip(stacks, self.shapes)
             )
-            scalars_of = decision.scalars(step.plan)
-            for rates, kernel in self.kernels:
+            scalars_of = scalars.by_weight(step.plan, call)
+            for kernel in self.kernels:
                 done = [next(pending) for _ in kernel.stacks]
-                kernel.after(store, done, scalars_of(rates))
+                kernel.after(store, done, scalars_of(kernel.parameters[0]))
 
-        store.when(decision.flags.updates, finish, step.stepped)
-        step.end(store, decision)
+        store.when(call.updates, finish, step.stepped)
+        step.close(store, call)
 
 
-def _orthogonal_kernels(step: Step) -> list[tuple[Rates, OrthogonalKernel]]:
-    found = ((rates, _orthogonal(kernel)) for rates, kernel in step.updates)
-    return [(rates, kernel) for rates, kernel in found if kernel]
+class _FirstHalf(Kernel):
+    """Runs a kernel up to its stacks, and hands each of them to `keep`."""
+
+    def __init__(
+        self,
+        kernel: OrthogonalKernel,
+        keep: Callable[[OrthogonalKernel, Tensor], None],
+    ) -> None:
+        super().__init__(kernel.pass_, kernel.parameters)
+        self.kernel, self.keep = kernel, keep
+
+    def __call__(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        for stack in self.kernel.before(store, gradients, scalars):
+            self.keep(self.kernel, stack)
+        return {}
+
+
+def _orthogonal_kernels(step: Step) -> list[OrthogonalKernel]:
+    return list(filter(None, map(_orthogonal, step.bound.updates)))
 
 
 def _orthogonal(kernel: Kernel) -> OrthogonalKernel | None:

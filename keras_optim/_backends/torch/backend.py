@@ -4,6 +4,7 @@ Python looks at a tensor's value only if it is on the CPU, where that is free.
 """
 
 import functools
+import importlib.util
 from collections.abc import Container
 from typing import Any
 
@@ -11,24 +12,32 @@ import keras
 import numpy as np
 import torch
 
-from keras_optim._backends import base
+from keras_optim._backends import hardware
 from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch import replicas as ranks
-from keras_optim._backends.torch.gpu.graphs import GraphRunner
-from keras_optim._backends.torch.gpu.kernels import GpuKernels
-from keras_optim._backends.torch.kernels import TorchKernels
+from keras_optim._backends.torch import sizes
+from keras_optim._backends.torch.batched import Batched
+from keras_optim._backends.torch.eager import EagerStep
+from keras_optim._backends.torch.fused import FusedAdam
+from keras_optim._backends.torch.graphs import GraphedStep
+from keras_optim._backends.torch.inductor import Inductor
 from keras_optim._backends.torch.lookups import TorchLookups
 from keras_optim._backends.torch.placement import TorchPlacement
-from keras_optim._backends.torch.runner import Runner
-from keras_optim._backends.torch.shards import ShardKernels
+from keras_optim._backends.torch.shards import Shards
+from keras_optim._backends.torch.stacks import CudaStacks
+from keras_optim._backends.torch.stacks import TorchStacks
 from keras_optim._backends.torch.store import ShardedStore
-from keras_optim._contracts.backend import Function
-from keras_optim._contracts.backend import Peek
+from keras_optim._backends.torch.triton.path import Triton
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.store import Store
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
-from keras_optim._step.kernels import Kernels
+from keras_optim._step.backend import Backend
+from keras_optim._step.backend import Function
+from keras_optim._step.backend import Peek
+from keras_optim._step.backend import Run
+from keras_optim._step.paths import Kernels
+from keras_optim._step.paths import Path
 from keras_optim._step.step import Step
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Scalar
@@ -37,15 +46,34 @@ from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class TorchBackend(base.Framework):
-    # Each call has a cost here, so chunks are larger than under XLA.
-    chunk_size = base.Framework.chunk_size | {"cpu": 2**20}
-    lookups = TorchLookups
+def paths(kernels: Kernels) -> list[Path]:
+    if isinstance(kernels.plan.placement, TorchPlacement):
+        shards = Shards(kernels, _device_paths)
+        stacks = CudaStacks if kernels.device == "gpu" else TorchStacks
+        return [shards, stacks(kernels), Batched(kernels)]
+    return _device_paths(kernels)
 
-    def fast_kernels(self, device: str, plan: Plan) -> type[Kernels]:
-        if isinstance(plan.placement, TorchPlacement):
-            return ShardKernels
-        return GpuKernels if device == "gpu" else TorchKernels
+
+def _device_paths(kernels: Kernels) -> list[Path]:
+    by_device: dict[str, list[type[Path]]] = {
+        "cpu": [FusedAdam, TorchStacks, Inductor, Batched],
+        "gpu": [Triton, CudaStacks, Batched],
+    }
+    return [
+        x(kernels)
+        for x in by_device.get(kernels.device, [TorchStacks, Batched])
+    ]
+
+
+class TorchBackend(Backend):
+    lookups = TorchLookups
+    fast_paths = staticmethod(paths)
+
+    def chunk_size(self, device: str) -> int:
+        if device == "cpu":  # Each call has a cost, so more than under XLA.
+            return 2**20
+        has_triton = device == "gpu" and importlib.util.find_spec("triton")
+        return super().chunk_size(device) if has_triton else sizes.EAGER_CHUNK
 
     def device(self, weight: Variable) -> str:
         kind = weight.value.device.type
@@ -54,10 +82,10 @@ class TorchBackend(base.Framework):
     def product_dtype(self, weight: Variable) -> str:
         device = weight.value.device
         if device.type == "cpu" and torch.backends.mkldnn.is_available():
-            return base.cpu_product_dtype()
+            return hardware.cpu_product_dtype()
         if device.type == "cuda":
             major, _ = torch.cuda.get_device_capability(device)
-            return base.gpu_product_dtype(major)
+            return hardware.gpu_product_dtype(major)
         return "float32"
 
     def replicas(self, wrapper: Any) -> ranks.Ranks | None:
@@ -114,10 +142,9 @@ class TorchBackend(base.Framework):
     def store(self) -> Store:
         return ShardedStore(lambda variable: variable.value)
 
-    def runner(self, step: Step) -> base.Runner:
-        if isinstance(step.kernels, GpuKernels):
-            return GraphRunner(step, step.kernels)
-        return Runner(step)
+    def compile(self, step: Step) -> Run:
+        is_graphed = step.kernels.is_fast and step.kernels.device == "gpu"
+        return GraphedStep(step) if is_graphed else EagerStep(step)
 
     def scheduled(self, schedule: Any, step: Variable) -> Any:
         is_stock = type(schedule).__module__.startswith(
@@ -162,11 +189,16 @@ class TorchBackend(base.Framework):
         return (
             isinstance(gradient, torch.Tensor)
             and gradient.layout is torch.strided
+            and not gradient._is_zerotensor()
         )
 
     def dense(self, gradient: Any, dtype: str) -> Tensor:
         if isinstance(gradient, torch.Tensor):
-            gradient = gradient.to_dense()
+            # Autograd's ZeroTensor has no memory for a kernel to read.
+            is_zero = gradient._is_zerotensor()
+            gradient = (
+                torch.zeros_like(gradient) if is_zero else gradient.to_dense()
+            )
         return super().dense(gradient, dtype)
 
     def rows(self, gradient: Any) -> SparseRows | None:

@@ -1,7 +1,4 @@
-"""Hand kernels for a CPU: torch's own, where they do a whole pass in place.
-
-Parity tests tie each to the pass that it replaces.
-"""
+"""Adam on a CPU as torch's own fused kernel. Tests tie it to the rule."""
 
 import itertools
 import math
@@ -10,26 +7,54 @@ from collections.abc import Sequence
 import torch
 
 from keras_optim._contracts.kernel import Gradients
-from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.store import Store
+from keras_optim._state.bucket import chunked
 from keras_optim._state.keys import ACCUMULATOR
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
-from keras_optim._step.accumulate import Accumulate
+from keras_optim._step.average import Average
+from keras_optim._step.kernels import Kernel
+from keras_optim._step.kernels import PassKernel
 from keras_optim._step.passes import Pass
+from keras_optim._step.paths import Bind
+from keras_optim._step.paths import Path
 from keras_optim._step.update import Update
 from keras_optim._tensors import is_exactly
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
-_SMALL = 2**16
-_POOL = 128  # Each norm is a tensor of its own, of half a kilobyte.
+
+class FusedAdam(Path):
+    def bind(
+        self, pass_: Pass, weights: Sequence[Parameter], fallback: Bind
+    ) -> list[Kernel]:
+        parameter, plan = pass_.parameter, pass_.plan
+        if not (
+            isinstance(pass_, Update)
+            and type(parameter.rule) is RULES.get("adam")
+            and pass_.scope == "entry"
+            and parameter.dtype == parameter.compute_dtype
+            and not (parameter.is_encoded or parameter.clock)
+            and plan.weight_decay_mode == "decoupled"
+            and plan.clip != "clipvalue"
+        ):
+            return []
+        update = Update(parameter, plan)
+        chunks = chunked(weights, self.kernels.chunk_size)
+        eager = [PassKernel(update, [p]) for p in weights]
+        adam = FusedAdamKernel(update, chunks, eager)
+        return [
+            adam,
+            *fallback(
+                Average(parameter, plan), weights if pass_.averages else []
+            ),
+        ]
 
 
-class FusedAdam:
+class FusedAdamKernel(Kernel):
     """torch's fused AdamW, with our bias corrections folded into its inputs.
 
     Args:
@@ -46,7 +71,7 @@ class FusedAdam:
         chunks: Sequence[Sequence[Parameter]],
         eager: Sequence[Kernel],
     ) -> None:
-        self.parameters = [p for chunk in chunks for p in chunk]
+        super().__init__(update, [p for chunk in chunks for p in chunk])
         self.variables = {
             key: [p.variable(key) for p in self.parameters]
             for key in update.keys
@@ -56,19 +81,6 @@ class FusedAdam:
         self.eager = eager
         # The kernel corrects by beta ** step, which this turns off.
         self.step = torch.full((), math.inf, dtype=torch.float32, device="cpu")
-
-    @staticmethod
-    def serves(pass_: Pass) -> bool:
-        parameter, plan = pass_.parameter, pass_.plan
-        return (
-            isinstance(pass_, Update)
-            and type(parameter.rule) is RULES.get("adam")
-            and pass_.scope == "entry"
-            and parameter.dtype == parameter.compute_dtype
-            and not (parameter.is_encoded or parameter.clock)
-            and plan.weight_decay_mode == "decoupled"
-            and plan.clip != "clipvalue"
-        )
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
@@ -125,56 +137,3 @@ class FusedAdam:
             amsgrad="max_velocity" in stored,
             maximize=False,
         )
-
-
-class AddInPlace:
-    """Accumulation with no copy."""
-
-    label = "torch's foreach kernels"
-
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self.parameters = parameters
-
-    @staticmethod
-    def serves(pass_: Pass) -> bool:
-        return (
-            isinstance(pass_, Accumulate)
-            and pass_.scope == "entry"
-            and not pass_.parameter.is_overwritten
-        )
-
-    def __call__(
-        self, store: Store, gradients: Gradients, scalars: Scalars
-    ) -> State:
-        for parameter in self.parameters:
-            variable = parameter.state[ACCUMULATOR]
-            values = store.whole(gradients[parameter.index].values)
-            total = store.read(variable).add_(values, alpha=scalars.scale)
-            if store.is_sharded:
-                store.write(variable, total)
-        return {}
-
-
-def norms_in_float64(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """No square overflows in float64, and the pass is bound by memory."""
-    norms = torch._foreach_norm(tensors, 2, dtype=torch.float64)
-    return torch.stack(norms).to(dtype)
-
-
-def norms_on_cpu(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """torch's own norm loses digits on a large tensor. BLAS's dot does not."""
-    if {x.dtype for x in tensors} != {dtype}:
-        return torch.cat([norms_on_cpu([x.to(dtype)], dtype) for x in tensors])
-    sizes = list(map(torch.Tensor.numel, tensors))
-    small = [x for x, size in zip(tensors, sizes) if size <= _SMALL]
-    pools = (small[i : i + _POOL] for i in range(0, len(small), _POOL))
-    done = itertools.chain.from_iterable(
-        torch.stack(torch._foreach_norm(pool)).tolist() for pool in pools
-    )
-    norms = [
-        next(done) if size <= _SMALL else x.ravel().dot(x.ravel()).item() ** 0.5
-        for x, size in zip(tensors, sizes)
-    ]
-    if math.inf in norms:
-        return norms_in_float64(tensors, dtype)
-    return tensors[0].new_tensor(norms)

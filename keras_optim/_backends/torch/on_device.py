@@ -1,5 +1,6 @@
-"""Keeps `keras.ops` code from making the host wait for a GPU."""
+"""Runs `keras.ops` code on an accelerator: exactly, and without waiting."""
 
+import contextlib
 from collections.abc import Callable
 from collections.abc import Iterator
 from typing import Any
@@ -7,14 +8,75 @@ from typing import Any
 import keras
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from keras_optim._backends.torch.gpu.lanes import is_capturing
 from keras_optim._backends.torch.replicas import is_sharded
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 _MAX_BRANCHES = 4
 _PEEK_PERIOD = 8
+
+
+def is_capturing() -> bool:
+    """Whether launches are being recorded into a CUDA graph, and not run."""
+    return (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
+
+
+@contextlib.contextmanager
+def current(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current GPU, and Keras creates tensors on its own.
+
+    Inside the block, both are `device`.
+    """
+    with torch.cuda.device(device), keras.device(str(device)):
+        yield
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Keeps TF32 and bfloat16 out of float32 products."""
+    switches = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    if set(before) <= {"none", "ieee"}:
+        yield
+        return
+    # torch has an older switch too, and refuses to run while the two differ.
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The user has set only the newer ones.
+        older = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for switch, precision in zip(switches, before):
+            switch.fp32_precision = "none"  # It inherits, as it may have done.
+            if switch.fp32_precision != precision:
+                switch.fp32_precision = precision
+
+
+class DecompositionsOnCpu(TorchFunctionMode):
+    """For devices such as Apple's, on which torch lacks these operations."""
+
+    _NAMES = {
+        f"linalg_{x}"
+        for x in ("eig", "eigh", "eigvalsh", "qr", "svd", "svdvals")
+    }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") not in self._NAMES:
+            return function(*args, **(kwargs or {}))
+        matrix, *others = args
+        results = function(matrix.cpu(), *others, **(kwargs or {}))
+        return tree_map_only(
+            torch.Tensor, lambda x: x.to(matrix.device), results
+        )
 
 
 class NumbersOnDevice(TorchFunctionMode):

@@ -72,7 +72,7 @@ class TorchPlacement(Placement):
             p.index
             for p in whole
             if sizes[p.index] > largest
-            and goes_by_rows(p)
+            and p.goes_by_rows
             and p.shape[0] >= len(ranks)
         }
         rest = [p for p in whole if p.size and p.index not in self.cut]
@@ -122,16 +122,6 @@ class TorchPlacement(Placement):
         return distributed.device_mesh.DeviceMesh.from_group(
             self.ranks.group, kind
         )
-
-
-def goes_by_rows(parameter: Parameter) -> bool:
-    """Whether each row can be updated without the others."""
-    return (
-        bool(parameter.shape)
-        and parameter.rule.scope in ("entry", "row")
-        and parameter.constraint is None
-        and all(f.scales != "tensor" for f in parameter.formats.values())
-    )
 
 
 def _bytes_of_state(parameter: Parameter, plan: Plan) -> int:

@@ -22,9 +22,8 @@ class TorchProducts(newton_schulz.Products):
     ) -> Tensor:
         if y is None:
             return torch.bmm(x, x.mT)
-        if is_tall(
-            y
-        ):  # Stay in its order in memory, so that nothing is copied.
+        if is_tall(y):
+            # The result keeps that order in memory, so nothing is copied.
             z = None if z is None else z.mT
             return _product(y.mT, x.mT, z, alpha, beta).mT
         return _product(x, y, z, alpha, beta)
@@ -77,16 +76,13 @@ def is_tall(stack: Tensor) -> bool:
     return stack.mT.is_contiguous() and not stack.is_contiguous()
 
 
-def normalize(stack: Tensor, out: Tensor | None = None) -> Tensor:
-    """`norms.normalize` in two passes, unless a square is out of range.
-
-    The result may lie in `out`, which may be `stack`.
-    """
+def normalize(stack: Tensor) -> Tensor:
+    """`norms.normalize` in two passes, unless a square is out of range."""
     if stack.is_cpu:
         each = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
         low, high = torch.aminmax(each)
         if 1e-12 < low and high < 1e18:
-            return torch.mul(stack, each.reciprocal_(), out=out)
+            return stack * each.reciprocal_()
     return norms.normalize(stack)
 
 

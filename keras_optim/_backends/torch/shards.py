@@ -1,141 +1,198 @@
-"""Kernels that work on this rank's part of sharded state, where that lies."""
+"""Hands this rank's part of sharded state to the device's own paths."""
 
+import contextlib
 import dataclasses
-import functools
+import math
 from collections.abc import Callable
+from collections.abc import Iterator
 from collections.abc import Sequence
+from typing import Any
+from typing import NamedTuple
 
-import keras
 import torch
-from torch import distributed
 
-from keras_optim._backends.torch import placement
 from keras_optim._backends.torch import replicas
-from keras_optim._backends.torch.kernels import TorchKernels
 from keras_optim._backends.torch.placement import TorchPlacement
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
-from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
-from keras_optim._state.bucket import Bucket
-from keras_optim._state.bucket import Rates
+from keras_optim._state.bucket import grouped
+from keras_optim._state.bucket import kind_of
 from keras_optim._state.parameter import Parameter
-from keras_optim._step import sparse
 from keras_optim._step.average import Overwrite
-from keras_optim._step.kernels import PassKernel
-from keras_optim._step.measure import MEASURED
+from keras_optim._step.binding import Gather
+from keras_optim._step.kernels import Kernel
+from keras_optim._step.measure import NORMS
 from keras_optim._step.measure import Measure
-from keras_optim._step.measure import Meter
 from keras_optim._step.passes import Pass
+from keras_optim._step.paths import Bind
+from keras_optim._step.paths import Kernels
+from keras_optim._step.paths import Path
 from keras_optim._step.update import Update
+from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Tensor
+from keras_optim._types import Variable
 
 
-class ShardKernels(TorchKernels):
-    """Each weight is updated by its owner, or in shards, or else gathered."""
+class Shard(NamedTuple):
+    """Stands for this rank's part of a variable, which is cut as `like` is."""
 
-    def bind(self, pass_: Pass, bucket: Bucket) -> list[Kernel]:
-        owners, kernels = self.placement.owners, list[Kernel]()
-        owned = [p for p in bucket.parameters if p.index in owners]
-        if mine := [p for p in owned if owners[p.index].is_here]:
-            own = self._alone.bind(
-                pass_.of(mine[0]), Bucket(mine, bucket.rates)
-            )
-            kernels += map(_OnOwner, own)
-        others = [p for p in bucket.parameters if p.index not in owners]
-        local = [p for p in others if self._like(p) is not None]
-        kernels += [_OnShard(pass_.of(p), self._like(p)) for p in local]
-        if rest := [p for p in others if self._like(p) is None]:
-            kernels += super().bind(
-                pass_.of(rest[0]), Bucket(rest, bucket.rates)
-            )
-        moved = owned + [p for p in local if p.index in self.placement.cut]
-        if moved and isinstance(pass_, Update | Overwrite):
-            kernels.append(_Note(self._moved, moved))
-        return kernels
+    whole: Variable
+    like: Tensor
+    shape: Shape
+    dtype: str
 
-    def bind_rows(self, pass_: Pass) -> Kernel:
-        return PassKernel(pass_, [pass_.parameter])
+    @classmethod
+    def of(cls, variable: Variable, like: Tensor) -> "Shard":
+        shape = tuple(_shard_of(variable.value.detach(), like).shape)
+        return cls(variable, like, shape, variable.dtype)
 
-    def bind_meter(
-        self,
-        measure: type[Measure],
-        parameters: Sequence[Parameter],
-        updates: Sequence[Kernel] = (),
-    ) -> Meter:
-        if measure is Measure:
-            return super().bind_meter(measure, parameters)
-        owners, plan = self.placement.owners, self.plan
-        kernels = [
-            _OnOwner(PassKernel(measure(p, plan), [p]))
-            if p.index in owners
-            else PassKernel(measure(p, plan), [p])
-            if self._like(p) is None
-            else _OnShard(measure(p, plan), self._like(p))
-            for p in parameters
+    @property
+    def value(self) -> Tensor:
+        return _shard_of(self.whole.value.detach(), self.like)
+
+    @property
+    def trainable(self) -> bool:
+        return self.whole.trainable
+
+
+class Shards(Path):
+    """Serves each weight that one rank can update, or each rank in part.
+
+    The later paths gather the others.
+
+    Args:
+        kernels: The optimizer's.
+        make_paths: Returns the device's own list.
+
+    Attributes:
+        likes: By index, a tensor that is cut as the weight's update is.
+        local: By index, what this rank updates: a weight, or its shard.
+        inner: The device's own kernels, for those.
+    """
+
+    def __init__(
+        self, kernels: Kernels, make_paths: Callable[[Kernels], list[Path]]
+    ) -> None:
+        super().__init__(kernels)
+        plan = kernels.plan
+        assert isinstance(plan.placement, TorchPlacement)
+        self.placement, owners = plan.placement, plan.placement.owners
+        self.likes: dict[int, Tensor] = {}
+        self.local: dict[int, Parameter] = {}
+        self.served = set(owners)
+        for p in plan.parameters:
+            if p.index in owners:
+                self.local |= {p.index: p} if owners[p.index].is_here else {}
+            elif (like := self._like(p)) is not None:
+                self.likes[p.index], self.local[p.index] = like, _part(p, like)
+            elif not any(
+                replicas.is_sharded(v.value)
+                for v in (p.weight, *p.state.values())
+            ):
+                self.local[p.index] = p
+        self.served |= self.local.keys()
+        self.inner = dataclasses.replace(
+            kernels,
+            plan=dataclasses.replace(
+                plan, parameters=list(self.local.values())
+            ),
+            make_paths=make_paths if self.local else lambda kernels: [],
+            replicas=None,
+        )
+        self.moved: set[int] = set()
+        self._store: TorchStore
+        self._gradients: dict[int, Gradient] = {}
+
+    def bind(
+        self, pass_: Pass, weights: Sequence[Parameter], fallback: Bind
+    ) -> list[Kernel]:
+        served = [p for p in weights if p.index in self.served]
+        make = _SharedNorms if isinstance(pass_, Measure) else _Local
+        return [
+            make(pass_, alike, self) for alike in grouped(served, self.groups)
         ]
 
-        def meter(
-            store: Store,
-            gradients: Gradients,
-            scalars_of: Callable[[Rates], Scalars],
-        ) -> Tensor:
-            norms = keras.ops.zeros(len(parameters), self.plan.dtype)
-            of_owners = torch.zeros_like(norms)
-            for i, (p, kernel) in enumerate(zip(parameters, kernels)):
-                if p.index not in owners or owners[p.index].is_here:
-                    x = kernel(store, gradients, scalars_of(Rates.of(p)))[
-                        MEASURED
-                    ]
-                    (of_owners if p.index in owners else norms)[i] = self.norms(
-                        store, [x]
-                    )[0]
-            if self.placement.ranks is not None:
-                distributed.all_reduce(
-                    of_owners, group=self.placement.ranks.group
-                )
-            return norms + of_owners
-
-        return meter
-
-    def norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
-        """Of a sharded tensor, only a number travels."""
-        dtype, plain = getattr(torch, self.plan.dtype), Store()
-        if not any(map(replicas.is_sharded, tensors)):
-            return super().norms(plain, tensors)
-        each = [
-            torch.linalg.vector_norm(x, dtype=torch.float64) for x in tensors
-        ]
-        return torch.stack(list(map(replicas.whole, each))).to(dtype)
-
-    def finish(self, store: Store) -> None:
-        """Sends the weights that have moved to the ranks that lack them."""
+    @contextlib.contextmanager
+    def running(self, store: Store, gradients: Gradients) -> Iterator[None]:
         assert isinstance(store, TorchStore)
-        moved, pending = sorted(self._moved), []
-        self._moved.clear()
-        for index in moved:
-            parameter = self.plan.parameters[index]
+        shards: dict[int, Tensor] = {}
+
+        def tensor_of(variable: Variable) -> Tensor:
+            if not isinstance(variable, Shard):
+                return store.tensor_of(variable)
+            if id(variable) not in shards:
+                whole = store.tensor_of(variable.whole).detach()
+                shards[id(variable)] = _shard_of(whole, variable.like)
+            return shards[id(variable)]
+
+        self._store = TorchStore(tensor_of)
+        self._gradients = {
+            index: self._local_gradient(index, gradient)
+            for index, gradient in gradients.items()
+            if index in self.served and isinstance(gradient, Gradient)
+        }
+        try:
+            with self.inner.running(self._store, self._gradients):
+                yield
+            self._send(store)
+        finally:
+            self._gradients, self.moved = {}, set()
+
+    def run(
+        self,
+        kernel: Kernel,
+        store: Store,
+        gradients: Gradients,
+        scalars: Scalars,
+    ) -> State:
+        """Calls a kernel of `inner` on this rank's tensors."""
+        assert isinstance(store, TorchStore)
+        self._store.gate, own = store.gate, {}
+        for p in kernel.parameters if kernel.pass_.takes_gradient else ():
+            own[p.index] = given = gradients[p.index]
+            if given.values is not None:
+                local = self._gradients[p.index]
+                own[p.index] = local._replace(clip_factor=given.clip_factor)
+        return kernel(self._store, own, scalars)
+
+    def groups(self, parameter: Parameter) -> tuple[Any, ...]:
+        """The process groups over which the work on a weight is spread."""
+        if owner := self.placement.owners.get(parameter.index):
+            return (owner.ranks.group,)
+        if (like := self.likes.get(parameter.index)) is None:
+            return ()
+        cuts = enumerate(like.placements)
+        return tuple(
+            like.device_mesh.get_group(i) for i, cut in cuts if cut.is_shard()
+        )
+
+    def _local_gradient(self, index: int, gradient: Gradient) -> Gradient:
+        if (like := self.likes.get(index)) is None:
+            return gradient._replace(values=replicas.whole(gradient.values))
+        values, touched = (
+            None if x is None else _shard_of(x, like) for x in gradient[:2]
+        )
+        return gradient._replace(values=values, touched=touched)
+
+    def _send(self, store: TorchStore) -> None:
+        """Sends the weights that have moved to the ranks that lack them."""
+        pending = []
+        for index in sorted(self.moved):
+            parameter = self.kernels.plan.parameters[index]
             weight = store.tensor_of(parameter.weight).detach()
             if owner := self.placement.owners.get(index):
                 pending.append(owner.send(weight, waits=False))
-            else:
-                like = self._like(parameter)
+            elif index in self.placement.cut:
+                like = self.likes[index]
                 weight.copy_(
-                    _as_sharded(_shard_of(weight, like), like).full_tensor()
+                    _gathered(_shard_of(weight, like), like, weight.shape)
                 )
         for work in pending:
             work.wait()
-
-    def describe(self, labels: Sequence[str]) -> str:
-        return super().describe([label for label in labels if label])
-
-    @property
-    def placement(self) -> TorchPlacement:
-        assert isinstance(self.plan.placement, TorchPlacement)
-        return self.plan.placement
 
     def _like(self, parameter: Parameter) -> Tensor | None:
         """A tensor that is sharded as the weight's update can be, if it can."""
@@ -147,96 +204,80 @@ class ShardKernels(TorchKernels):
         if not replicas.is_sharded(weight):
             return None
         if all(p.is_shard(0) or p.is_replicate() for p in weight.placements):
-            return weight if placement.goes_by_rows(parameter) else None
-        is_dithered = any(f.is_dithered for f in parameter.formats.values())
+            return weight if parameter.goes_by_rows else None
         is_by_entry = (
             parameter.rule.scope == "entry" and not parameter.rule.lazy
         )
-        return weight if is_by_entry and not is_dithered else None
-
-    @functools.cached_property
-    def _alone(self) -> TorchKernels:
-        fields = {
-            f.name: getattr(self, f.name)
-            for f in dataclasses.fields(self)
-            if f.init
-        }
-        fields["replicas"] = None
-        return TorchKernels(**fields)
-
-    @functools.cached_property
-    def _moved(self) -> set[int]:
-        return set()
+        return weight if is_by_entry and not parameter.is_dithered else None
 
 
-class _Note:
-    """Remembers that some weights have moved on only some of the ranks."""
-
-    label = ""
+class _Local(Kernel):
+    """Runs the device's own kernels on this rank's part of some weights."""
 
     def __init__(
-        self, moved: set[int], parameters: Sequence[Parameter]
+        self, pass_: Pass, weights: Sequence[Parameter], path: Shards
     ) -> None:
-        self.moved, self.indices = moved, [p.index for p in parameters]
+        super().__init__(pass_, weights)
+        local = [path.local[p.index] for p in weights if p.index in path.local]
+        # The shards of one bucket may be rounded with different noise.
+        self.kernels = [
+            k
+            for alike in grouped(local, kind_of)
+            for k in path.inner.bind(pass_, alike)
+        ]
+        self.path, self.is_replayable = path, False
+        self.label = "; ".join(kernel.label for kernel in self.kernels)
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
-        self.moved.update(self.indices)
+        for kernel in self.kernels:
+            self.path.run(kernel, store, gradients, scalars)
+        if isinstance(self.pass_, Update | Overwrite):
+            self.path.moved.update(p.index for p in self.parameters)
         return {}
 
 
-class _OnOwner:
-    """A kernel for weights whose state is all on this rank."""
+class _SharedNorms(_Local):
+    """Each rank measures its own part, and only the sums of squares travel."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.label = kernel, kernel.label
-
-    def __call__(
-        self, store: Store, gradients: Gradients, scalars: Scalars
-    ) -> State:
-        assert isinstance(store, TorchStore)
-        own = TorchStore(store.tensor_of)
-        own.gate = store.gate
-        return self.kernel(own, gradients, scalars)
-
-
-class _OnShard:
-    """A pass on this rank's shard of one weight, which is cut as `like` is."""
-
-    label = "eager operations on shards"
-
-    def __init__(self, pass_: Pass, like: Tensor) -> None:
-        self.pass_, self.like = pass_, like
-        rows = torch.arange(len(like), dtype=torch.int32, device=like.device)
-        self.rows = _shard_of(rows, like)
+    def __init__(
+        self, pass_: Pass, weights: Sequence[Parameter], path: Shards
+    ) -> None:
+        super().__init__(pass_, weights, path)
+        measured = [p for kernel in self.kernels for p in kernel.parameters]
+        self.in_order = Gather(path.kernels.backend, measured, weights)
+        self.groups = path.groups(weights[0])
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
-        assert isinstance(store, TorchStore)
-        parameter, gradient = self.pass_.parameter, Gradient()
-        stored = {
-            key: _shard_of(
-                store.tensor_of(parameter.variable(key)).detach(), self.like
-            )
-            for key in self.pass_.keys
-        }
-        if self.pass_.takes_gradient:
-            gradient = gradients[parameter.index]
-        if gradient.values is not None:
-            values, touched = (
-                None if x is None else _shard_of(x, self.like)
-                for x in gradient[:2]
-            )
-            gradient = gradient._replace(values=values, touched=touched)
-            if parameter.rule.lazy:
-                gradient = sparse.with_touched(gradient)
-        new = self.pass_(stored, gradient._replace(rows=self.rows), scalars)
-        new = dict(store.unshared(new, stored))
-        for key in [key for key in stored if key in new]:
-            stored[key].copy_(store.gated(new.pop(key), stored[key]))
-        return {key: _as_sharded(x, self.like) for key, x in new.items()}
+        each = [
+            self.path.run(k, store, gradients, scalars)[NORMS]
+            for k in self.kernels
+        ]
+        dtype = getattr(torch, self.pass_.plan.dtype)
+        none = torch.zeros(
+            len(self.parameters), dtype=dtype, device=scalars.step.device
+        )
+        squares = (
+            (self.in_order(torch.cat(each)) if each else none).double().square()
+        )
+        for group in self.groups:
+            torch.distributed.all_reduce(squares, group=group)
+        return {NORMS: squares.sqrt().to(dtype)}
+
+
+def _part(parameter: Parameter, like: Tensor) -> Parameter:
+    """The parameter for this rank's shard of a weight."""
+    weight = Shard.of(parameter.weight, like)
+    rows = _shard_of(
+        torch.arange(math.prod(parameter.shape[:1]), device="cpu"), like
+    )
+    part = parameter.part(weight.shape, int(rows[0]) if len(rows) else 0)
+    part.weight = weight
+    part.state = {key: Shard.of(v, like) for key, v in parameter.state.items()}
+    return part
 
 
 def _shard_of(x: Tensor, like: Tensor) -> Tensor:
@@ -258,16 +299,17 @@ def _shard_of(x: Tensor, like: Tensor) -> Tensor:
     return x
 
 
-def _as_sharded(shard: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `_shard_of`, for a tensor with the rows of `like`."""
-    is_alike = shard.dim() == like.dim()
-    shape = (
-        like.shape if is_alike else torch.Size((len(like), *shard.shape[1:]))
-    )
-    return type(like).from_local(
-        shard.contiguous(),
-        like.device_mesh,
-        like.placements,
-        shape=shape,
-        stride=torch.empty(shape, device="meta").stride(),
+def _gathered(rows: Tensor, like: Tensor, shape: torch.Size) -> Tensor:
+    """The whole tensor, from each rank's `rows`."""
+    strides = torch.empty(shape, device="meta").stride()
+    return (
+        type(like)
+        .from_local(
+            rows.contiguous(),
+            like.device_mesh,
+            like.placements,
+            shape=shape,
+            stride=strides,
+        )
+        .full_tensor()
     )

@@ -1,6 +1,7 @@
 """Turns a pass into a graph of torch's own operations."""
 
 import dataclasses
+import threading
 from collections.abc import Iterable
 from typing import Any
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from keras_optim._contracts.kernel import Scalars
 from keras_optim._step import scalars as step_scalars
 from keras_optim._step.decide import is_flag
 from keras_optim._step.kernels import Function
-from keras_optim._step.kernels import Unsuited
 from keras_optim._step.passes import Pass
+from keras_optim._step.paths import Unsuited
 from keras_optim._tensors import is_exactly
 from keras_optim._types import Scalar
 from keras_optim._types import Shape
@@ -21,6 +22,9 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 GRADIENT, CLIP_FACTOR = "gradient.values", "gradient.clip_factor"
+LOCK = threading.RLock()
+"""FX patches torch while it traces, and two threads would leave that behind."""
+
 _HYPER, _SCALAR = "hyper.", "scalars."
 
 
@@ -112,7 +116,8 @@ def trace(
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = empty(inputs.values(), device)
-    module = make_fx(flat, tracing_mode="fake")(*fakes)
+    with LOCK:
+        module = make_fx(flat, tracing_mode="fake")(*fakes)
     module.graph.eliminate_dead_code()
     for name, node in Traced(module, inputs, outputs).placeholders().items():
         if not node.users:

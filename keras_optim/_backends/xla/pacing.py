@@ -7,32 +7,33 @@ optimization barriers do not serve: on a CPU it drops them before it fuses.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable
+import functools
 from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Sequence
 
 from keras import ops
 
-from keras_optim._backends.xla.entanglement import Entanglement
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
-from keras_optim._contracts.kernel import Kernel
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
-from keras_optim._state.keys import WEIGHT
+from keras_optim._state.parameter import Parameter
 from keras_optim._step import accumulate
-from keras_optim._step.kernels import Function
+from keras_optim._step.kernels import Kernel
+from keras_optim._step.passes import Pass
+from keras_optim._step.paths import Bind
+from keras_optim._step.paths import Kernels
+from keras_optim._step.paths import Path
 from keras_optim._step.update import Update
-from keras_optim._tensors import branch
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import State
 from keras_optim._types import Tensor
-from keras_optim._types import Variable
 
 KERNELS_IN_FLIGHT = 2
+SMALL = 2**16
+"""On a CPU, a pass over more values than this keeps all cores busy."""
 
 
 class PacedStore(Store):
@@ -50,124 +51,98 @@ class PacedStore(Store):
             self.done = outer
 
 
-class Paced:
+class Pacing(Path):
+    """Wraps the updates that take scratch memory, so that they take turns."""
+
+    def bind(
+        self, pass_: Pass, weights: Sequence[Parameter], fallback: Bind
+    ) -> list[Kernel]:
+        if not (isinstance(pass_, Update) and self._takes_scratch(pass_)):
+            return []
+        device = self.kernels.device
+        return [Paced(kernel, device) for kernel in fallback(pass_, weights)]
+
+    def _takes_scratch(self, update: Update) -> bool:
+        """Whether it stores more than the next values, or gains from caches."""
+        kernels, parameter = self.kernels, update.parameter
+        return self._is_large and (
+            parameter.rule.scope != "entry"
+            or (kernels.device == "cpu" and parameter.size > kernels.chunk_size)
+            or parameter.is_encoded
+            or parameter.rule.lazy
+            or parameter.dtype != parameter.compute_dtype
+            or parameter.constraint is not None
+            or update.plan.weight_decay_mode == "cautious"
+        )
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        return is_large(self.kernels)
+
+
+class Paced(Kernel):
     """A kernel that starts only once an earlier one has moved its weights."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        written: Sequence[Variable],
-        in_flight: int,
-        is_large: bool,
-    ) -> None:
+    def __init__(self, kernel: Kernel, device: str) -> None:
+        super().__init__(kernel.pass_, kernel.parameters)
         self.kernel, self.label = kernel, kernel.label
-        self.in_flight, self.is_large = in_flight, is_large
-        self.written = written
+        parameter = kernel.parameters[0]
+        self.written = list(map(parameter.variable, self.pass_.keys))
+        # One large pass keeps all cores busy, and its scratch stays cached.
+        self.is_alone = parameter.rule.scope != "matrix" and _is_long(
+            parameter, device
+        )
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
         assert isinstance(store, PacedStore)
-        while len(store.done) >= self.in_flight:
+        while len(store.done) >= (1 if self.is_alone else KERNELS_IN_FLIGHT):
             scale = after(scalars.scale, store.done.pop(0))
             scalars = scalars._replace(scale=scale)
         results = self.kernel(store, gradients, scalars)
         store.done.append(
-            zero_after(store.read_all(self.written), self.is_large)
+            zero_after(store.read_all(self.written), self.is_alone)
         )
         return results
 
 
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """Runs an update with every write after all reads of what it replaces.
-
-    XLA drops what is computed here twice.
-
-    Attributes:
-        is_large: Whether the passes are long ones on a CPU.
-        is_on_cpu: Elsewhere, one kernel can write several outputs.
-        is_staged: Whether all results are stored apart first, at two passes
-            each. That needs no knowledge of the rule.
-        slots: Else, the keys that need care.
-    """
-
-    is_large: bool = False
-    is_on_cpu: bool = True
-    is_staged: bool = False
-    slots: Entanglement = Entanglement()
-
-    def __call__(
-        self,
-        update: Update,
-        stored: State,
-        gradient: Gradient,
-        scalars: Scalars,
-    ) -> State:
-        late, circular, copied = map(sorted, self.slots)
-        if self.is_staged:
-            turn = zero_after([scalars.scale], False)
-            stored = _on_floats(lambda x: after(x, turn), stored)
-        elif late or copied:
-            # Or work on their old values alone would not wait its turn.
-            old = {key: stored[key] for key in late + copied}
-            stored = stored | self._behind(old, {"scale": scalars.scale})
-        new = update(stored, gradient, scalars)
-        coded = {
-            k for f in update.slots.values() if f.is_dithered for k in f.keys
-        }
-        sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
-        if self.is_on_cpu and (coded or sums):
-            # Or Muon's direction would be worked out again from old values.
-            results = {k: x for k, x in new.items() if k not in stored}
-            new |= _on_floats(once, results)
-        if coded:
-            # The other results come from the state before rounding.
-            early = self._zero(x for key, x in new.items() if key not in coded)
-            step = after(scalars.step, early)
-            again = update(stored, gradient, scalars._replace(step=step))
-            new |= {key: again[key] for key in coded}
-        if self.is_staged:
-            new = _on_floats(once, new)
-            new = self._behind(new, new)
-        elif late:
-            apart = {key: once(new[key]) for key in circular}
-            first = {WEIGHT: new[WEIGHT]}
-            first = self._behind(first, apart) if apart else first
-            first = _on_floats(once, first)
-            last = {key: new[key] for key in late} | apart
-            new |= first | self._behind(last, first)
-        if sums:
-            done = self._zero([scalars.norm, *new.values()])
-            new |= {key: after(zeros, done) for key, zeros in sums.items()}
-        return new
-
-    def _behind(self, tensors: State, others: State) -> State:
-        zero = self._zero(others.values())
-        return _on_floats(lambda x: after(x, zero), tensors)
-
-    def _zero(self, tensors: Iterable[Tensor]) -> Tensor:
-        return zero_after(tensors, self.is_large)
+def is_large(kernels: Kernels) -> bool:
+    """Whether the model is larger than the chunks that may be in flight."""
+    size = sum(parameter.size for parameter in kernels.plan.parameters)
+    return size > KERNELS_IN_FLIGHT * kernels.chunk_size
 
 
-def in_a_branch(
-    function: Function, stored: State, gradient: Gradient, scalars: Scalars
+def in_order(
+    update: Update,
+    device: str,
+    stored: State,
+    gradient: Gradient,
+    scalars: Scalars,
 ) -> State:
-    """Runs one weight's loops back to back, while its values are in the cache.
+    """Runs an update so that low-bit state and sums are overwritten last.
 
-    XLA would run the first loop of every weight before the second of any.
+    The other results need their old values, which XLA would otherwise copy.
     """
-
-    def run() -> State:
-        new = stored | function(stored, gradient, scalars)
-        return {
-            key: ops.convert_to_tensor(new[key], dtype_of(old))
-            for key, old in stored.items()
-        }
-
-    always = ~(scalars.scale > scalars.scale)  # XLA does not see that.
-    # With the branches the other way round, it would copy some weights.
-    return branch(always, run, lambda: stored)
+    is_kept = _is_long(update.parameter, device)
+    new = update(stored, gradient, scalars)
+    coded = {k for f in update.slots.values() if f.is_dithered for k in f.keys}
+    sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
+    if device == "cpu" and (coded or sums):
+        # Muon's direction is stored, so that it needs the old values only once.
+        new |= {key: once(x) for key, x in new.items() if key not in stored}
+    if coded:
+        # XLA drops all of this second call but the rounding.
+        early = zero_after(
+            (x for k, x in new.items() if k not in coded), is_kept
+        )
+        step = after(scalars.step, early)
+        again = update(stored, gradient, scalars._replace(step=step))
+        new |= {key: again[key] for key in coded}
+    if sums:
+        done = zero_after([scalars.norm, *new.values()], is_kept)
+        new |= {key: after(zeros, done) for key, zeros in sums.items()}
+    return new
 
 
 def once(x: Tensor) -> Tensor:
@@ -198,8 +173,5 @@ def after(x: Tensor, zero: Tensor) -> Tensor:
     return x - cast(zero, dtype_of(x))
 
 
-def _on_floats(function: Callable[[Tensor], Tensor], tensors: State) -> State:
-    return {
-        key: function(x) if "float" in dtype_of(x) else x
-        for key, x in tensors.items()
-    }
+def _is_long(parameter: Parameter, device: str) -> bool:
+    return device == "cpu" and parameter.size > SMALL

@@ -1,0 +1,116 @@
+"""JAX's paths."""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+
+from keras_optim._backends.jax.products import GpuProducts
+from keras_optim._backends.jax.products import JaxProducts
+from keras_optim._backends.jax.replicas import Mesh
+from keras_optim._backends.xla.pacing import Pacing
+from keras_optim._backends.xla.traced import Traced
+from keras_optim._backends.xla.traced import XlaStacks
+from keras_optim._linalg import newton_schulz
+from keras_optim._step.backend import Function
+from keras_optim._step.paths import Kernels
+from keras_optim._step.paths import Path
+from keras_optim._step.paths import Registered
+from keras_optim._step.stacked import OrthogonalKernel
+from keras_optim._types import Coefficients
+from keras_optim._types import Tensor
+
+
+def paths(kernels: Kernels) -> list[Path]:
+    return [Pacing(kernels), JaxStacks(kernels), JaxTraced(kernels)]
+
+
+class JaxTraced(Traced):
+    def trace(self, function: Function) -> Function:
+        return jax.jit(function)
+
+    def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        # One kernel would first give all its operands the same sharding.
+        if jax.device_count() > 1:
+            return [jnp.sum(x) for x in tensors]
+        return lax.reduce(
+            list(tensors),
+            [jnp.zeros((), x.dtype) for x in tensors],
+            lambda left, right: [a + b for a, b in zip(left, right)],
+            range(tensors[0].ndim),
+        )
+
+
+class JaxStacks(XlaStacks):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(kernels)
+        registered = kernels.registered.symmetric_product
+        self.products: newton_schulz.Products = JaxProducts(registered)
+        if kernels.device == "gpu":
+            self.products = GpuProducts(registered, None)
+        self._pallas: dict[str, GpuProducts | None] = {}
+
+    def prepare(self, kernel: OrthogonalKernel) -> None:
+        side = max(stack.shape[1] for stack in kernel.stacks)
+        if self._with_pallas(side, kernel.dtype):
+            kernel.label = "with Pallas"
+
+    def orthogonalize(
+        self, stack: Tensor, coefficients: Coefficients, dtype: str
+    ) -> Tensor:
+        def here(own: Tensor) -> Tensor:
+            return self.orthogonalize_here(own, coefficients, dtype)
+
+        if isinstance(self.kernels.replicas, Mesh):
+            return self.kernels.replicas.share(here, stack)
+        return here(stack)
+
+    def iterate(
+        self, stack: Tensor, coefficients: Coefficients, dtype: str
+    ) -> Tensor:
+        _, n, m = stack.shape
+        if (products := self._with_pallas(n, dtype)) is None:
+            return _fast(self.products, stack, coefficients, dtype)
+        from keras_optim._backends.jax.symmetric import TILE
+
+        padding = ((0, 0), (0, -n % TILE), (0, -m % TILE))
+        stack = jnp.pad(stack.astype(dtype), padding)
+        return _fast(products, stack, coefficients, dtype)[:, :n, :m]
+
+    def _with_pallas(self, side: int, dtype: str) -> GpuProducts | None:
+        """Products that use the Pallas kernel, where it can run and gains."""
+        kernels = self.kernels
+        if not (
+            kernels.device == "gpu"
+            and kernels.registered == Registered()
+            and newton_schulz.gains_from_symmetry(side, dtype)
+        ):
+            return None
+        if dtype not in self._pallas:
+            make = functools.partial(_pallas_products, dtype)
+            self._pallas[dtype] = kernels.attempt("The symmetric product", make)
+        return self._pallas[dtype]
+
+
+def _pallas_products(dtype: str) -> GpuProducts | None:
+    """It takes Pallas's Triton backend, and an NVIDIA GPU from Ampere on."""
+    device = jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", "8.0"))
+    if not (
+        importlib.util.find_spec("jax.experimental.pallas.triton")
+        and capability[0].isdigit()
+        and float(capability) >= 8
+    ):
+        return None
+    from keras_optim._backends.jax import symmetric
+
+    kernel = functools.partial(
+        symmetric.product, interpret=device.platform == "cpu"
+    )
+    return GpuProducts(None, symmetric.prove(kernel, dtype))
+
+
+_fast = jax.jit(newton_schulz.fast, static_argnums=(0, 2, 3))

@@ -1,1 +1,0 @@
-"""What JAX and torch share on a CPU: a pass, written out as loops in C++."""

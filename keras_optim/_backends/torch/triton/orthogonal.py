@@ -1,0 +1,267 @@
+"""An `OrthogonalRule` in three passes over memory around its products.
+
+The first measures the direction, and with it the gradient. The second writes
+the state, and the normalised direction into a 16-bit stack. The third moves
+the weights.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from collections.abc import Sequence
+
+import torch
+
+from keras_optim._backends.torch.triton.addresses import Addresses
+from keras_optim._backends.torch.triton.gains import GainsKernel
+from keras_optim._backends.torch.triton.programs import Program
+from keras_optim._backends.torch.triton.proofs import prove
+from keras_optim._backends.torch.triton.tables import Table
+from keras_optim._backends.torch.triton.tables import TableKernel
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.kernel import Scalars
+from keras_optim._contracts.rule import Rule
+from keras_optim._contracts.store import Store
+from keras_optim._contracts.view import MatrixView
+from keras_optim._linalg.norms import NEGLIGIBLE
+from keras_optim._state.bucket import by_view
+from keras_optim._state.parameter import Parameter
+from keras_optim._step import stacks
+from keras_optim._step.kernels import Kernel
+from keras_optim._step.measure import MEASURED
+from keras_optim._step.measure import Measure
+from keras_optim._step.orthogonalize import DIRECTION
+from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import Before
+from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.paths import Bind
+from keras_optim._step.paths import Unsuited
+from keras_optim._step.stacked import OrthogonalKernel
+from keras_optim._step.update import Update
+from keras_optim._types import State
+from keras_optim._types import Tensor
+
+_FACTOR, _BLOCKS, _GAIN = "operand.factor", "operand.blocks", "operand.gain"
+_MAX_PIECES = 8
+# Tensor cores and the copy engine want rows of whole 16-byte words.
+_ALIGNMENT = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """The weights of one view, and their programs."""
+
+    view: MatrixView
+    measure: Program
+    before: Program
+    gains: GainsKernel
+    after: Program
+
+
+class TableOrthogonalKernel(TableKernel):
+    """Updates a chunk of weights.
+
+    Args:
+        eager: Does the same for tensors that a table cannot reach.
+        addresses: The optimizer's.
+        bind: Binds the eager measure of the gradients.
+    """
+
+    def __init__(
+        self, eager: OrthogonalKernel, addresses: Addresses, bind: Bind
+    ) -> None:
+        update = eager.pass_
+        assert isinstance(update, Update)
+        self.stacked, self.device = eager, addresses.device
+        self.dtype = getattr(torch, eager.dtype)
+        parts = by_view(eager.parameters)
+        if type(update.parameter.rule).project is not Rule.project:
+            raise Unsuited("`project` may need the state that `after` made.")
+        if (
+            self.dtype is torch.float64
+            or len(parts[0][0].view.blocks) > _MAX_PIECES
+        ):
+            raise Unsuited("It iterates in float64, or has too many splits.")
+        self.views = [part[0].view for part in parts]
+        self.stacks = stacks.lay_out(parts, eager.path.pads)
+        blocks = self._blocks(self._allocate(torch.device("meta")))
+        self.parts = [
+            self._compile(update.of(part[0]), part, own)
+            for part, own in zip(parts, blocks)
+        ]
+        super().__init__(
+            update, [Table(part, addresses) for part in parts], [eager]
+        )
+        self.is_replayable = eager.path.is_replayable
+        raw = Measure(update.parameter, update.plan)
+        self.measure = _FirstPass(self, raw, bind(raw, self.parameters))
+        self.sums: list[list[State]] | None = None
+
+    def first_pass(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> list[list[State]]:
+        """The sums of squares of each part's directions and gradients."""
+        return [
+            table.run(part.measure, store, gradients, scalars)
+            for table, part in zip(self.tables, self.parts)
+        ]
+
+    def launch(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        sums, self.sums = (
+            self.sums or self.first_pass(store, gradients, scalars),
+            None,
+        )
+        done = self._allocate(self.device)
+        for table, part, own, blocks in zip(
+            self.tables, self.parts, sums, self._blocks(done)
+        ):
+            view, factors = part.view, [_factor(x[DIRECTION]) for x in own]
+            operands = {
+                _FACTOR: _pieces(view, factors),
+                DIRECTION: _pieces(view, blocks),
+            }
+            table.run(part.before, store, gradients, scalars, operands)
+        del blocks, operands
+        for i in range(len(done)):
+            done[i] = self._orthogonalized(done[i])
+        for table, part, blocks in zip(
+            self.tables, self.parts, self._blocks(done)
+        ):
+            given = {block_key(i): x for i, x in enumerate(blocks)}
+            gains = part.gains.of(store, scalars, given)
+            operands = {
+                _BLOCKS: _pieces(part.view, blocks),
+                _GAIN: _pieces(part.view, gains),
+            }
+            table.run(part.after, store, gradients, scalars, operands)
+        return {}
+
+    def _orthogonalized(self, stack: Tensor) -> Tensor:
+        eager = self.stacked
+        result = eager.path.orthogonalize(
+            stack, eager.coefficients, eager.dtype
+        )
+        if result.stride() == stack.stride() and result.dtype is stack.dtype:
+            return result
+        return stack.copy_(result)
+
+    def _allocate(self, device: torch.device) -> list[Tensor]:
+        """Wide stacks, each in memory as its first weight is."""
+        allocated = []
+        for stack in self.stacks:
+            count, *sides = stack.shape
+            n, m = (side + -side % _ALIGNMENT for side in sides)
+            is_padded = any(sorted(x[1:]) != [n, m] for x in stack.blocks)
+            make: Callable[..., Tensor] = (
+                torch.zeros if is_padded else torch.empty
+            )
+            _, fan_in, fan_out = stack.blocks[0]
+            view = self.views[stack.members[0][0]]
+            is_tall = (fan_in > fan_out) != (
+                len(view.shape) - 1 in view.input_axes
+            )
+            shape = (count, m, n) if is_tall else (count, n, m)
+            x = make(shape, dtype=self.dtype, device=device)
+            allocated.append(x.mT if is_tall else x)
+        return allocated
+
+    def _blocks(self, allocated: Sequence[Tensor]) -> list[list[Tensor]]:
+        """For each part and piece, a view of shape `(weights, *block)`."""
+        found = {}
+        for stack, x in zip(self.stacks, allocated):
+            shares = x.split([block[0] for block in stack.blocks])
+            for (i, j), share in zip(stack.members, shares):
+                batch, n, m = self.views[i].blocks[j]
+                block = share[:, :m, :n].mT if n > m else share[:, :n, :m]
+                found[i, j] = block.unflatten(0, (-1, batch))
+        return [
+            [found[i, j] for j in range(len(view.blocks))]
+            for i, view in enumerate(self.views)
+        ]
+
+    def _compile(
+        self,
+        update: Update,
+        weights: Sequence[Parameter],
+        blocks: Sequence[Tensor],
+    ) -> _Part:
+        parameter, device = update.parameter, self.device
+        before, view = Before(parameter, update.plan), parameter.view
+        after = After(parameter, update.plan, update.averages)
+
+        def measured(stored: State, gradient: Gradient, s: Scalars) -> State:
+            direction = before.unsplit(stored, gradient, s)[DIRECTION]
+            raw = before.whole_gradient(stored, gradient).values
+            return {DIRECTION: direction, MEASURED: raw}
+
+        def normalized(stored: State, gradient: Gradient, s: Scalars) -> State:
+            new = before.unsplit(stored, gradient, s)
+            return new | {DIRECTION: new[DIRECTION] * stored[_FACTOR]}
+
+        def moved(stored: State, gradient: Gradient, s: Scalars) -> State:
+            return after.stepped(stored, stored[_BLOCKS] * stored[_GAIN], {}, s)
+
+        gains = GainsKernel(after, weights, self.dtype, device)
+        factors = [_factor(x.new_empty(x.shape[:2])) for x in blocks]
+        first = {
+            _FACTOR: _pieces(view, factors),
+            DIRECTION: _pieces(view, blocks),
+        }
+        last = {_BLOCKS: first[DIRECTION], _GAIN: _pieces(view, gains.layout())}
+        return _Part(
+            view,
+            prove(Program(measured, before, device, measured=view)),
+            prove(Program(normalized, before, device, first)),
+            gains,
+            prove(Program(moved, after, device, last)),
+        )
+
+
+class _FirstPass(TableKernel):
+    """Takes the gradients' norms, and leaves the directions' with `update`."""
+
+    def __init__(
+        self,
+        update: TableOrthogonalKernel,
+        pass_: Measure,
+        eager: Sequence[Kernel],
+    ) -> None:
+        super().__init__(pass_, update.tables, eager)
+        self.update = update
+
+    def launch(
+        self, store: Store, gradients: Gradients, scalars: Scalars
+    ) -> State:
+        sums = self.update.sums = self.update.first_pass(
+            store, gradients, scalars
+        )
+        return self.norms(
+            _cat([_sum_columns([x[MEASURED] for x in own]) for own in sums])
+        )
+
+
+def _factor(squares: Tensor) -> Tensor:
+    """What normalises each matrix, from its sum of squares in float64."""
+    return squares.clamp_min(NEGLIGIBLE**2).rsqrt().float()[..., None, None]
+
+
+def _pieces(view: MatrixView, blocks: Sequence[Tensor]) -> list[Tensor]:
+    """Blocks of all weights, or their broadcasts, with the weight's axes."""
+    back = [1 + view.order.index(axis) for axis in range(len(view.shape))]
+    return [
+        x.expand(-1, *block)
+        .view(len(x), *(piece[axis] for axis in view.order))
+        .permute(0, *back)
+        for x, block, piece in zip(blocks, view.blocks, view.pieces)
+    ]
+
+
+def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
+
+
+def _sum_columns(tensors: Sequence[Tensor]) -> Tensor:
+    joined = _cat(tensors, 1)
+    return joined[:, 0] if joined.shape[1] == 1 else joined.sum(1)

@@ -1,0 +1,269 @@
+"""What the step needs from a backend, with defaults in `keras.ops`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from collections.abc import Container
+from collections.abc import Sized
+from typing import TYPE_CHECKING
+from typing import Any
+from typing import TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.lookups import Lookups
+from keras_optim._contracts.store import Store
+from keras_optim._state.placement import Placement
+from keras_optim._state.plan import Plan
+from keras_optim._step.call import Call
+from keras_optim._step.paths import Kernels
+from keras_optim._step.paths import Path
+from keras_optim._step.paths import Plain
+from keras_optim._step.paths import Registered
+from keras_optim._step.stacked import Stacks
+from keras_optim._tensors import dtype_of
+from keras_optim._tensors import to_numpy
+from keras_optim._types import Scalar
+from keras_optim._types import SparseRows
+from keras_optim._types import Tensor
+from keras_optim._types import Variable
+
+if TYPE_CHECKING:
+    from keras_optim._step.step import Step
+
+Run = Callable[[Call], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Peek = Callable[[Variable, int], tuple[int, int] | None]
+"""Returns the tag of this or an earlier call, and the counter's value then."""
+
+
+class Backend:
+    """What `keras.ops` lacks, and how a step runs. This has no fast path."""
+
+    is_stateless = True
+    """Whether `stateless_apply` works."""
+
+    lookups = Lookups
+
+    fast_paths: Callable[[Kernels], list[Path]] | None = None
+    """Returns the paths for the device of these kernels, fastest first."""
+
+    def kernels(
+        self,
+        plan: Plan,
+        fast_path: bool | str,
+        replicas: Sized | None,
+        registered: Callable[[str], Registered],
+    ) -> Kernels:
+        """The kernels of an optimizer with that `fast_path` argument.
+
+        `registered` gives the user's primitives for a kind of device.
+        """
+        if not plan.parameters:  # A model may be loaded with all layers frozen.
+            return Kernels(self, plan, _plain_paths)
+        weight = plan.parameters[0].weight
+        device = self.device(weight)
+        if fast_path is True and self.fast_paths is None:
+            raise ValueError(
+                f"No fast path can run on the {keras.backend.backend()} "
+                "backend. Use `fast_path='auto'`. Received: fast_path=True"
+            )
+        if not fast_path or self.fast_paths is None:
+            return Kernels(self, plan, _plain_paths, device)
+        return Kernels(
+            self,
+            plan,
+            self.fast_paths,
+            device,
+            is_fast=True,
+            product_dtype=self.product_dtype(weight),
+            chunk_size=self.chunk_size(device),
+            replicas=replicas,
+            registered=registered(device),
+            is_required=fast_path is True,
+        )
+
+    def compile(self, step: "Step") -> Run:
+        """A function that runs `step` on the variables."""
+        return functools.partial(step, self.store())
+
+    def device(self, weight: Variable) -> str:
+        """`"cpu"`, `"gpu"`, or the name of another kind of device."""
+        return "cpu"
+
+    def product_dtype(self, weight: Variable) -> str:
+        """The fastest safe type for matrix products where `weight` lives."""
+        return "float32"
+
+    def chunk_size(self, device: str) -> int:
+        """How many values a fast path works on at a time."""
+        return 2**19 if device == "cpu" else 2**26
+
+    def placement(self, plan: Plan, replicas: Sized | None) -> Placement:
+        if plan.shard_state and replicas:
+            raise ValueError(
+                f"State cannot be sharded on {keras.backend.backend()}, whose "
+                "strategies mirror every variable. Use JAX or torch. Received: "
+                "shard_state=True"
+            )
+        return Placement()
+
+    def replicas(self, wrapper: Any) -> Sized | None:
+        """The devices that are known to run this same step, or None.
+
+        `wrapper` is what was passed as `model=`.
+        """
+        return None
+
+    def unwrap(self, model: Any) -> Any:
+        """The Keras model inside the backend's own wrapper, if it is in one."""
+        return model
+
+    def entry_point(self, function: Function) -> Function:
+        """Shields `function` from the backend's rewriting of Python code."""
+        return function
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        """Runs a block now, and once, even while a step is being traced."""
+        return contextlib.nullcontext()
+
+    def creating_constants(self) -> contextlib.AbstractContextManager[Any]:
+        """For variables that start alike on every replica."""
+        return contextlib.nullcontext()
+
+    def beside(
+        self, weight: Variable
+    ) -> contextlib.AbstractContextManager[Any]:
+        """For variables that belong on the device of `weight`."""
+        return contextlib.nullcontext()
+
+    def save_as_int32(self, counter: Variable) -> None:
+        """Keeps the type that the backend's own checkpoints hold for it."""
+
+    def export_with(
+        self, optimizer: Any, variables: dict[str, Variable]
+    ) -> None:
+        """Has variables that no checkpoint holds go into exported graphs."""
+
+    def peeker(self) -> Peek:
+        """A function that reads a counter, if that needs no wait."""
+        return lambda counter, tag: (tag, int(to_numpy(counter)))
+
+    def store(self) -> Store:
+        """A store over the variables themselves, for use outside a step."""
+        return Store()
+
+    def assign(self, variable: Variable, value: Any) -> None:
+        """Sets a variable on every replica, outside a step."""
+        self.store().write(
+            variable, ops.convert_to_tensor(value, variable.dtype)
+        )
+
+    def to_host(self, variable: Variable) -> np.ndarray:
+        """All of a variable. If it is sharded, every process has to ask."""
+        return to_numpy(variable)
+
+    def await_all(self) -> None:
+        """Returns once every process is here, and raises if one is gone."""
+
+    def is_first_process(self) -> bool:
+        return True
+
+    def try_out(self, function: Callable[[], Any]) -> None:
+        """Calls a pure function only to see whether it raises."""
+        function()
+
+    def sum_over_replicas(
+        self,
+        gradients: dict[int, Any],
+        skip: Tensor | None,
+        replicas: Sized | None,
+        maxima: Container[int],
+    ) -> tuple[dict[int, Any], Tensor | None]:
+        """Sums what the engine leaves per replica. Any replica may skip.
+
+        Of the gradients with an index in `maxima`, the largest is taken.
+        """
+        return gradients, skip
+
+    def is_mutable(self, tensor: Tensor) -> bool:
+        return False
+
+    def is_purged(self, variable: Variable) -> bool:
+        """Whether a trainer has taken the value out of `variable`."""
+        return False
+
+    def is_readable(self, variable: Variable) -> bool:
+        """Whether Python can get the value of `variable` now."""
+        return True
+
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether a step on `variable` is being compiled, and not run."""
+        return False
+
+    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
+        """A vector of the type of `like`, at no cost to a step."""
+        return np.array(numbers, dtype_of(like))
+
+    def scalar(self, value: Any, dtype: str) -> Scalar:
+        """A hyperparameter's value, from a number, tensor or variable."""
+        x = ops.convert_to_tensor(value, dtype)
+        return ops.reshape(x, ()) if len(x.shape) else x
+
+    def scheduled(self, schedule: Any, step: Variable) -> Any:
+        """The value of a `LearningRateSchedule`."""
+        return schedule(step)
+
+    def once(self, x: Tensor) -> Tensor:
+        """See `rules.once`."""
+        return x
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """See `rules.matmul`."""
+        return x @ y
+
+    def is_dense(self, gradient: Any) -> bool:
+        return isinstance(gradient, np.ndarray)
+
+    def dense(self, gradient: Any, dtype: str) -> Tensor:
+        return ops.convert_to_tensor(gradient, dtype, sparse=False)
+
+    def rows(self, gradient: Any) -> SparseRows | None:
+        """The rows of a gradient in the backend's own sparse form, or None."""
+        return None
+
+    def indices(self, indices: Any) -> Tensor:
+        """A tensor in which no index has wrapped around."""
+        if ops.is_tensor(indices):
+            return indices
+        array = np.asarray(indices)
+        if array.dtype.kind in "iu" or not array.size:
+            array = np.clip(array.astype("int64"), -1, 2**31 - 1).astype(
+                "int32"
+            )
+        return ops.convert_to_tensor(array)
+
+    def pad(self, gradient: SparseRows, filler: int) -> SparseRows:
+        """Appends zero rows with the index `filler`, at least to length 1."""
+        indices, values = gradient
+        if indices.shape[0]:
+            return gradient
+        return SparseRows(
+            ops.full((1,), filler, "int32"),
+            ops.zeros((1, *values.shape[1:]), dtype_of(values)),
+        )
+
+    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
+        """Exactly the distinct rows, where shapes may depend on values."""
+        return None
+
+    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
+        """Adds each row of `values` into its place among `count` rows."""
+        return ops.segment_sum(values, places, count)
+
+
+def _plain_paths(kernels: Kernels) -> list[Path]:
+    return [Stacks(kernels), Plain(kernels)]
