@@ -10,10 +10,12 @@ import inspect
 import math
 import operator
 import sys
+import traceback
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
 from typing import Any
+from typing import NamedTuple
 
 import keras
 
@@ -158,6 +160,7 @@ def leaving_no_trace(root: keras.Layer) -> Iterator[None]:
     names = ("_inbound_nodes", "_outbound_nodes", "_losses")
     records = [getattr(x, name) for x in layers_of(root) for name in names]
     lengths = [len(record) for record in records]
+    attributes = [(x, dict(vars(x))) for x in layers_of(root) if x.built]
     try:
         with keras.StatelessScope(initialize_variables=False):
             yield
@@ -165,6 +168,9 @@ def leaving_no_trace(root: keras.Layer) -> Iterator[None]:
         for record, length in zip(records, lengths):
             while len(record) > length:
                 record.pop()
+        for layer, before in attributes:
+            vars(layer).clear()
+            vars(layer).update(before)
 
 
 def unwrapped(optimizer: Any) -> list[Any]:
@@ -181,27 +187,70 @@ def query_and_key(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
     return layer._query_dense, layer._key_dense
 
 
-def torch_wrappers_of(weights: Sequence[Variable]) -> list[keras.Layer]:
-    """The `TorchModuleWrapper`s that own some of `weights`.
+class Owners(NamedTuple):
+    """Where an optimizer's weights belong.
 
-    Such a variable has neither a name nor a link to its layer, so all objects
-    have to be searched.
+    Attributes:
+        model: None if no model holds them all.
+        layers: All of the model's, or else those that own one of the weights.
     """
-    nameless = {
-        id(w)
-        for w in weights
-        if "/" not in getattr(w, "path", "/")
-        if hasattr(storage_of(w), "requires_grad")  # It is a torch parameter.
-    }
-    if not nameless:
-        return []
-    return [
-        x
-        for x in gc.get_objects()
-        if issubclass(type(x), keras.layers.TorchModuleWrapper)
-        if "_trainable_variables" in vars(x)
-        if not nameless.isdisjoint(map(id, own_weights(x)))
+
+    model: keras.Layer | None = None
+    layers: Sequence[keras.Layer] = ()
+
+
+def owners_of(optimizer: Any, weights: Sequence[Variable]) -> Owners:
+    """Finds the model that holds `weights`, bare variables aside.
+
+    One that is compiled with `optimizer` wins, and then the smallest. Keras has
+    no link from a variable to its layer, so all live layers are searched.
+    """
+
+    def held(layers: Sequence[keras.Layer]) -> set[int]:
+        return {id(w) for layer in layers for w in own_weights(layer)}
+
+    def is_compiled(model: keras.Layer) -> bool:
+        compiled = unwrapped(getattr(model, "optimizer", None))
+        return any(x is optimizer for x in compiled)
+
+    def rank(model: keras.Layer) -> tuple[Any, ...]:
+        layers, outputs = layers_of(model), graph_outputs(model) or ()
+        size = len(held(layers)), len(layers), len(outputs)
+        return not is_compiled(model), size, model.name
+
+    def search() -> Owners:
+        live, wanted = _live_layers(), set(map(id, weights))
+        owners = [x for x in live if wanted & held([x])]
+        wanted &= held(owners)
+        models = [x for x in live if wanted and isinstance(x, keras.Model)]
+        if models := [x for x in models if wanted <= held(layers_of(x))]:
+            model = min(models, key=rank)
+            return Owners(model, layers_of(model))
+        return Owners(None, sorted(owners, key=lambda layer: layer.name))
+
+    found = search()
+    if not found.layers or is_compiled(found.model):
+        return found
+    del found
+    gc.collect()  # A discarded model must not count.
+    return search()
+
+
+def _live_layers() -> list[keras.Layer]:
+    def layers_in(objects: list[Any]) -> list[keras.Layer]:
+        layers = [x for x in objects if issubclass(type(x), keras.Layer)]
+        return [x for x in layers if "_layers" in vars(x)]  # It is initialised.
+
+    # `gc.freeze()` hides objects, but a model in `fit` is also on the stack.
+    callers = [
+        frame.f_locals.get("self")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_varnames[:1] == ("self",)
     ]
+    inside = [x for caller in layers_in(callers) for x in layers_of(caller)]
+    return list(
+        {id(x): x for x in layers_in(gc.get_objects()) + inside}.values()
+    )
 
 
 def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:

@@ -169,8 +169,12 @@ class Optimizer(internals.KerasOptimizer):
         weights = list(variables)
         dtype = building.scalar_dtype(weights)
         with BACKEND.eagerly(), internals.precision(dtype):
+            owners = self._routing.owners(self, weights)
             routes = self._routing.route(
-                self._router(), weights, self._key_of, self._pending.routes
+                self._router(owners),
+                weights,
+                self._key_of,
+                self._pending.routes,
             )
             runner = building.build(
                 self,
@@ -357,9 +361,8 @@ class Optimizer(internals.KerasOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments, and the resolved routing once there is one."""
-        routing = self._routing.saved(
-            self._router(), self._key_of, self._plan()
-        )
+        router = self._router(self._routing.owners(self, ()))
+        routing = self._routing.saved(router, self._key_of, self._plan())
         return configs.write(
             self, self._settings, routing, self._routing.weights()
         )
@@ -457,13 +460,8 @@ class Optimizer(internals.KerasOptimizer):
         groups = self._settings.options["groups"]
         return [self._rule_name, FALLBACK, *(g.rule for g in groups if g.rule)]
 
-    def _router(self) -> Router:
-        return self._routing.router(
-            self._rule_name,
-            self.groups,
-            self.exclude_layers,
-            self.exclude_embeddings,
-        )
+    def _router(self, owners: internals.Owners) -> Router:
+        return self._routing.router(self, self._rule_name, owners)
 
     def _averages(self) -> bool:
         return averaging.is_enabled(self.use_ema, self._rule_names())

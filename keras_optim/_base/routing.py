@@ -8,9 +8,9 @@ from typing import Any
 import keras
 
 from keras_optim import _checks as checks
+from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._base import validation
-from keras_optim._routing.group import Group
 from keras_optim._routing.route import Route
 from keras_optim._routing.router import Router
 from keras_optim._routing.selection import Candidates
@@ -57,20 +57,26 @@ class RoutingSetup:
             old.patterns + new.patterns, old.objects + new.objects, old.paths
         )
 
+    def owners(
+        self, optimizer: Any, weights: Sequence[Variable]
+    ) -> internals.Owners:
+        """The given model with its layers, or else what holds `weights`."""
+        if (model := BACKEND.unwrap(self.model)) is not None:
+            return internals.Owners(model, internals.layers_of(model))
+        if not weights:
+            return internals.Owners()
+        return internals.owners_of(optimizer, weights)
+
     def router(
-        self,
-        rule: str,
-        groups: Sequence[Group],
-        exclude_layers: Sequence[str],
-        exclude_embeddings: bool,
+        self, optimizer: Any, rule: str, owners: internals.Owners
     ) -> Router:
         return Router(
             rule,
-            groups,
+            optimizer.groups,
             self.undecayed,
-            exclude_layers,
-            not exclude_embeddings,
-            BACKEND.unwrap(self.model),
+            optimizer.exclude_layers,
+            not optimizer.exclude_embeddings,
+            owners,
         )
 
     def route(
@@ -89,12 +95,12 @@ class RoutingSetup:
             if routes := saved.reuse(self.fingerprint, candidates.named):
                 return routes
         routes = router.route(candidates)
-        if self.had_model and self.model is None:
+        if self.had_model and router.owners.model is None:
             if any(route.view.input_axes for route in routes):
                 warnings.warn(
                     "This optimizer was saved with `model=`, and its routing "
-                    "does not fit these weights, so they are routed by name. "
-                    "Check `optimizer.summary()`, or create it anew.",
+                    "does not fit these weights. No model holds them, so the "
+                    "head is a guess. Check `optimizer.summary()`.",
                     stacklevel=2,
                 )
         return routes
@@ -131,7 +137,8 @@ class RoutingSetup:
 def _candidates(
     router: Router, weights: Sequence[Variable], key_of: KeyOf
 ) -> Candidates:
-    frozen = [] if router.model is None else router.model.non_trainable_weights
+    model = router.owners.model
+    frozen = [] if model is None else model.non_trainable_weights
     return Candidates(weights, key_of, frozen)
 
 

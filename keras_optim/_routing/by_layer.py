@@ -19,61 +19,57 @@ from keras_optim._types import Variable
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 
 
-def classify(model: keras.Layer, weights: Sequence[Variable]) -> list[Role]:
-    """Each weight's role. Weights of unknown layers go by their names."""
-    owners = {
+def classify(
+    owners: internals.Owners, weights: Sequence[Variable]
+) -> list[Role]:
+    """Each weight's role, heads aside. Those of unknown layers go by name."""
+    layer_of = {
         id(weight): layer
-        for layer in internals.layers_of(model)
+        for layer in owners.layers
         for weight in internals.own_weights(layer)
     }
-    if not any(id(weight) in owners for weight in weights):
+    if owners.layers and not any(id(weight) in layer_of for weight in weights):
         raise ValueError(
             "Argument `model` must be the model that is trained, but it holds "
-            f"none of the optimizer's variables. Received: model={model.name!r}"
+            "none of the optimizer's variables. Received: "
+            f"model={owners.layers[0].name!r}"
         )
     named = [Named.of(weight) for weight in weights]
     result = by_name.classify(named)
     for i, weight in enumerate(weights):
-        if result[i].reason != "router" and id(weight) in owners:
-            result[i] = _role(owners[id(weight)], named[i]) or result[i]
-    wrappers = [
-        x for x in owners.values() if isinstance(x, layers.TorchModuleWrapper)
-    ]
-    wrappers = list({id(x): x for x in wrappers}.values())
-    result = _with_modules(weights, result, wrappers)
-    found = heads.find(model)
-    if found is None:
-        return _guess_head(
-            weights, result, wrappers, "the model cannot be traced"
-        )
-    for i, weight in enumerate(weights):
-        is_lora = named[i].name.startswith("lora_")
-        if (
-            id(weight) in found
-            and result[i].kind is Kind.MATRIX
-            and not is_lora
-        ):
-            result[i] = dataclasses.replace(
-                result[i], kind=Kind.OTHER, reason="output head"
-            )
-    return result
+        if result[i].reason != "router" and id(weight) in layer_of:
+            result[i] = _role(layer_of[id(weight)], named[i]) or result[i]
+    of_modules = {
+        key: role
+        for wrapper in _torch_wrappers(owners)
+        for key, role in by_module.classify(wrapper).items()
+    }
+    return [of_modules.get(id(w), role) for w, role in zip(weights, result)]
 
 
-def classify_without_model(weights: Sequence[Variable]) -> list[Role]:
-    """By name, but for the weights of torch modules, which have none."""
-    wrappers = internals.torch_wrappers_of(weights)
-    found = by_name.classify([Named.of(weight) for weight in weights])
-    found = _with_modules(weights, found, wrappers)
-    return _guess_head(weights, found, wrappers, "pass `model=` if not")
-
-
-def _with_modules(
-    weights: Sequence[Variable],
-    found: Sequence[Role],
-    wrappers: Sequence[keras.Layer],
+def with_heads(
+    owners: internals.Owners, weights: Sequence[Variable], found: Sequence[Role]
 ) -> list[Role]:
-    known = {k: x for w in wrappers for k, x in by_module.classify(w).items()}
-    return [known.get(id(weight), x) for weight, x in zip(weights, found)]
+    """The roles `found`, with the output heads set apart."""
+    wrappers = _torch_wrappers(owners)
+    if owners.model is None:
+        return _guess_head(weights, found, wrappers, "no model holds it")
+    if (ids := heads.find(owners.model)) is None:
+        why = "the model cannot be traced"
+        return _guess_head(weights, found, wrappers, why)
+    return [
+        dataclasses.replace(role, kind=Kind.OTHER, reason="output head")
+        if id(weight) in ids
+        and role.kind is Kind.MATRIX
+        and not Named.of(weight).name.startswith("lora_")
+        else role
+        for weight, role in zip(weights, found)
+    ]
+
+
+def _torch_wrappers(owners: internals.Owners) -> list[keras.Layer]:
+    wrapper = layers.TorchModuleWrapper
+    return [x for x in owners.layers if isinstance(x, wrapper)]
 
 
 def _guess_head(

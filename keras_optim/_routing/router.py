@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.view import MatrixView
+from keras_optim._keras_internals import Owners
 from keras_optim._routing import by_layer
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.group import Group
@@ -38,7 +37,7 @@ class Router:
     undecayed: Selection
     excluded: Sequence[str] = ()
     tables_are_matrices: bool = False
-    model: keras.Layer | None = None
+    owners: Owners = Owners()
 
     def fingerprint(self) -> str:
         """Tells whether saved routes came from the same arguments.
@@ -96,16 +95,17 @@ class Router:
         if unknown:
             warnings.warn(
                 "The input and output axes of these weights cannot be told, so "
-                f"they get AdamW: {', '.join(unknown)}. Pass `model=` to the "
-                "optimizer, or a `Group` with `input_axes` or `rule='adamw'`.",
+                f"they get AdamW: {', '.join(unknown)}. Pass a `Group` with "
+                "`input_axes` or `rule='adamw'`.",
                 stacklevel=2,
             )
         return routes
 
     def _roles(self, candidates: Candidates) -> list[Role]:
-        if self.model is not None:
-            return by_layer.classify(self.model, candidates.weights)
-        return by_layer.classify_without_model(candidates.weights)
+        found = by_layer.classify(self.owners, candidates.weights)
+        if not _is_on_matrices(self.rule):  # Heads change nothing then.
+            return found
+        return by_layer.with_heads(self.owners, candidates.weights, found)
 
     def _undecayed(self, candidates: Candidates) -> set[int]:
         chosen = self.undecayed.by_saved_paths(candidates)

@@ -67,7 +67,7 @@ class Candidates:
             f"The pattern {pattern!r} matches no trainable variable. A pattern "
             "is a glob over whole path segments, and paths omit the names of "
             f"functional models. The closest paths are {closest[:3]}. If it "
-            "names frozen weights, pass the layer instead, or pass `model=`."
+            "names frozen weights, pass the layer instead."
         )
 
 

@@ -14,14 +14,18 @@ from keras_optim import Muon
 from tests.helpers import array
 
 with_and_without_model = pytest.mark.parametrize(
-    "given", [False, True], ids=["names", "layers"]
+    "given", [None, False, True], ids=["names", "found", "given"]
 )
 
 
 def routing(model, given=False, cls=Muon, **options):
-    """The matrices of each weight that gets the optimizer's own rule."""
+    """The matrices of each weight that gets the optimizer's own rule.
+
+    If `given` is None, the weights are copies that belong to no layer.
+    """
     optimizer = cls(model=model if given else None, **options)
-    optimizer.build(model.trainable_variables)
+    weights = model.trainable_variables
+    optimizer.build(list(map(bare, weights)) if given is None else weights)
     records = optimizer.routing
     assert [r.path for r in records] == [
         v.path for v in model.trainable_variables
@@ -30,6 +34,12 @@ def routing(model, given=False, cls=Muon, **options):
         r.reason and (r.rule == "adamw") == (not r.matrices) for r in records
     )
     return {r.path: r.matrices for r in records if r.matrices}
+
+
+def bare(weight):
+    copy = keras.Variable("zeros", weight.shape, name=weight.name)
+    copy._path = weight.path
+    return copy
 
 
 def around(layer, shape, calls=1, dtype="float32"):
@@ -174,15 +184,15 @@ def test_lora_factors_share_one_rule(given):
 def test_equations_settle_what_names_cannot():
     model = around(layers.EinsumDense("ad,hds->ahs", (2, 3), name="mix"), (8,))
     with pytest.warns(
-        UserWarning, match=r"mix/kernel \(2, 8, 3\).*`model=`"
+        UserWarning, match=r"mix/kernel \(2, 8, 3\).*`input_axes`"
     ) as caught:
-        assert routing(model) == {}
+        assert routing(model, None) == {}
     assert [w.category for w in caught].count(UserWarning) == 1
-    assert routing(model, True) == {"mix/kernel": [(8, 6)]}
-    assert routing(model, groups=[Group("mix", input_axes=1)]) == {
+    assert routing(model) == {"mix/kernel": [(8, 6)]}
+    assert routing(model, None, groups=[Group("mix", input_axes=1)]) == {
         "mix/kernel": [(8, 6)]
     }
-    assert routing(model, groups=[Group("mix", rule="adamw")]) == {}
+    assert routing(model, None, groups=[Group("mix", rule="adamw")]) == {}
     experts = around(
         layers.EinsumDense("aed,edf->aef", (5, 3), name="mix"), SEQUENCE
     )
@@ -191,7 +201,7 @@ def test_equations_settle_what_names_cannot():
 
 def test_the_guess_at_the_head_says_that_it_is_one():
     model, optimizer = mlp("a", "b"), Muon()
-    optimizer.build(model.trainable_variables)
+    optimizer.build(list(map(bare, model.trainable_variables)))
     assert [r.rule for r in optimizer.routing] == [
         "muon",
         "adamw",
@@ -360,8 +370,8 @@ def test_summary(capsys):
 
 
 @pytest.mark.backend("torch")
-@pytest.mark.parametrize("has_model", [False, True])
-def test_torch_modules_go_by_their_types(has_model):
+@pytest.mark.parametrize("model_is", ["absent", "found", "given"])
+def test_torch_modules_go_by_their_types(model_is):
     from torch import nn
 
     module = nn.Sequential(
@@ -375,8 +385,9 @@ def test_torch_modules_go_by_their_types(has_model):
     )
     wrapper = keras.layers.TorchModuleWrapper(module, output_shape=(None, 5, 2))
     inputs = keras.Input((4,), dtype="int32")
-    model = keras.Model(inputs, wrapper(inputs))
-    optimizer = Muon(model=model if has_model else None)
+    is_absent = model_is == "absent"
+    model = wrapper if is_absent else keras.Model(inputs, wrapper(inputs))
+    optimizer = Muon(model=model if model_is == "given" else None)
     optimizer.build(model.trainable_variables)
     pairs = zip(model.trainable_variables, optimizer.routing)
     assert [r.matrices for v, r in pairs if len(v.shape) > 1] == [
