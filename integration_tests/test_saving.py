@@ -14,6 +14,7 @@ from keras_optim import Adam
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
+from tests.fixtures.checkpoints import write_orbax
 from tests.helpers import BACKEND
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -218,27 +219,55 @@ def test_absent_state_starts_fresh_and_other_storage_is_converted(tmp_path):
     assert_close(slots(model, 2), truth, 0.1)
 
 
-@pytest.mark.parametrize(
-    ("make", "width", "message"),
-    [
-        (AdamW, 32, "rule is 'muon' in the file and 'adamw' here"),
-        (Muon, 16, r"shape is \(32, 32\) in the file"),
-    ],
-)
-def test_a_conflict_says_what_differs_and_loads_nothing(make, width, message):
-    model, x, y = tower(lambda _: Muon(fast_path=False))
-    fit(model, x, y)
-    other, _, _ = tower(lambda _: make(), width)
-    other.optimizer.build(other.trainable_variables)
-    before = list(map(array, other.optimizer.variables))
-    with pytest.raises(ValueError, match=f"{message}.*compile=False"):
-        other.optimizer.load_own_variables(saved_state(model.optimizer))
-    assert_same(other.optimizer.variables, before)
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("cls", [Adam, keras.optimizers.Adam])
+def test_a_grown_vocabulary_keeps_the_other_weights_state(
+    cls, is_built, tmp_path
+):
+    def stepped(model):
+        before, weights = model.get_weights(), model.trainable_variables
+        grads = [keras.ops.ones(w.shape) for w in weights]
+        model.optimizer.apply(grads, weights)
+        return [w - w0 for w, w0 in zip(model.get_weights(), before)]
+
+    model, grown = (
+        keras.Sequential(
+            [keras.Input((2,)), layers.Embedding(size, 4), layers.Dense(3)]
+        )
+        for size in (5, 7)
+    )
+    model.compile(cls(0.1), "mse")
+    for _ in range(3):
+        model.train_on_batch(np.ones((1, 2)), np.zeros((1, 2, 3)))
+    model.save_weights(tmp_path / "m.weights.h5")
+    grown.compile(Adam(0.1), "mse")
+    if is_built:
+        grown.optimizer.build(grown.trainable_variables)
+    with pytest.warns(UserWarning, match="1 weight would|could not be loaded"):
+        grown.load_weights(tmp_path / "m.weights.h5", skip_mismatch=True)
+        updates = stepped(grown)
+    assert_close(updates, [np.full((7, 4), -0.1), *stepped(model)[1:]])
+
+
+def test_an_orbax_checkpoint_of_keras_s_adam_resumes(tmp_path):
+    def descended(cls, steps):
+        keras.backend.clear_session(free_memory=False)
+        dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((1,)), dense])
+        model.compile(cls(0.1), lambda _, y: y, jit_compile=False)
+        model.optimizer.build(model.trainable_variables)
+        if cls is Adam:
+            model.load_weights(tmp_path)
+        fit(model, np.ones((steps, 1)), np.ones((steps, 1)), 1)
+        return model
+
+    write_orbax(descended(keras.optimizers.Adam, 8), tmp_path)
+    assert descended(Adam, 4).get_weights()[0] == pytest.approx(-1.2, 1e-4)
 
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="newer keras_optim"):
-        SGD.from_config(SGD().get_config() | {"format_version": 3})
+        SGD.from_config(SGD().get_config() | {"format_version": 4})
 
 
 def test_saving_through_the_loss_scale_optimizer(tmp_path):

@@ -1,5 +1,6 @@
 """Nadam (Dozat, 2016), with Keras's warm-up of the momentum."""
 
+import math
 from typing import Any
 
 from keras import ops
@@ -62,7 +63,13 @@ class NadamRule(rules.Rule):
 
     def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
         powers = rules.beta_powers(updates, hyper, "beta_2")
-        return powers | {"coldness": _WARMING**updates}
+        # After 1,000 updates the warm-up's factors are 1 in float64.
+        warmup = range(1, min(updates, 1000) + 1)
+        product = math.prod(1 - _WARMING**t / 2 for t in warmup)
+        return powers | {
+            "beta_1_product": hyper.beta_1**updates * product,
+            "coldness": _WARMING**updates,
+        }
 
 
 @rules.register("nadam", NadamRule)

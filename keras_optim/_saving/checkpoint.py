@@ -17,8 +17,11 @@ from keras_optim._routing import matching
 from keras_optim._routing.roles import Named
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
+from keras_optim._saving import runs
 from keras_optim._saving import saved_routes
+from keras_optim._saving.runs import RATE
 from keras_optim._saving.runs import Run
+from keras_optim._saving.runs import Setup
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state import keys
 from keras_optim._state.keys import SCALE
@@ -31,10 +34,7 @@ from keras_optim._types import Variable
 
 Arrays = dict[str, np.ndarray]
 MANIFEST = "manifest"
-
-
-class Conflict(ValueError):
-    """The file is of another model, or of another rule."""
+_TINY = np.float32(1e-30)
 
 
 class Saved(NamedTuple):
@@ -72,7 +72,8 @@ class Checkpoint:
         routes: Those of the weights that `arrays` belong to.
         assigned: The hyperparameters to take over.
         run: None in format 1.
-        is_same_run: False once it is known to be of a run at another rate.
+        keeps_place: Whether schedules go on from the saved step.
+        is_same_rate: Whether the next step has the rate of the saved run.
         notes: What the user has yet to be told.
     """
 
@@ -84,8 +85,9 @@ class Checkpoint:
         run: Run | None,
     ) -> None:
         self.arrays, self.routes, self.assigned = arrays, routes, assigned
-        self.run, self.is_same_run = run, True
+        self.run, self.keeps_place, self.is_same_rate = run, True, True
         self.notes: list[str] = []
+        self._has_noted_rules = False
 
     @classmethod
     def parse(cls, arrays: Arrays) -> "Checkpoint":
@@ -107,35 +109,40 @@ class Checkpoint:
         for key, array in (self.arrays | counts).items():
             store[key] = array
 
-    def adapt(self, ours: Run, rules: Sequence[str], is_built: bool) -> None:
-        """Drops what an optimizer of the run `ours` must not take over."""
-        theirs, routes = self.run, self.routes.routes if self.routes else []
-        families = {*map(family_of, rules), OVERWRITE}
-        foreign = [r.rule for r in routes if family_of(r.rule) not in families]
-        if theirs and family_of(theirs.rule) != family_of(ours.rule):
-            foreign.insert(0, theirs.rule)
-        # On a built optimizer, `pair` raises for a route of another rule.
-        if foreign and not (is_built and routes):
-            self.discard(f"The file holds state of the rule {foreign[0]!r}.")
-        elif theirs is None:
+    def adapt(self, ours: Setup, rules: Sequence[str], is_built: bool) -> None:
+        """Decides on the place in the schedule, and on the hyperparameters."""
+        theirs, foreign = self.run, self._foreign_rule(ours, rules)
+        if theirs is not None:
+            calls = int(self.arrays.get("iterations", 0))
+            self._compare(
+                ours,
+                runs.describe(theirs.rate or theirs.rates.get(RATE)),
+                ours.other_schedules(theirs, calls),
+                ours.has_rate_of(theirs),
+            )
+        elif foreign:
+            self._compare(ours, "another optimizer", [*ours.schedules], False)
+        else:
             self._note_rate(ours)
-        elif not ours.resumes(theirs):
-            self._keep_compiled_rate(ours, str(theirs), theirs.schedules)
-
-    def discard(self, why: str) -> None:
-        self.arrays, self.routes, self.assigned = {}, None, {}
-        self.run, self.is_same_run = None, False
-        self.notes = [
-            f"{why} Only the model is loaded: the optimizer's state and step "
-            "count start fresh."
-        ]
+        if foreign:
+            self.assigned = {
+                k: x for k, x in self.assigned.items() if k == RATE
+            }
+        if foreign and not is_built:
+            self._has_noted_rules = True
+            self.notes.append(
+                f"The file holds state of the rule {foreign!r}. Weights that "
+                "get another rule here start fresh."
+            )
 
     def pair(self, plan: Plan) -> list[Saved]:
-        """Each weight's saved state. Raises on a conflict, changing nothing."""
+        """The saved state that each weight can use."""
         return self._usable(plan, self._found(plan))
 
     def counters(self, micro_batches: int) -> dict[str, Any]:
         """Their values. Without its sums, an update has to start over."""
+        if not self.keeps_place:
+            return dict.fromkeys(Counters._fields, 0)
         found = {
             key: np.asarray(self.arrays.get(key, 0)).item()
             for key in Counters._fields
@@ -149,7 +156,7 @@ class Checkpoint:
         if notes:
             warnings.warn(" ".join(notes), stacklevel=2)
 
-    def _note_rate(self, ours: Run) -> None:
+    def _note_rate(self, ours: Setup) -> None:
         rate = self.assigned.get("learning_rate")
         if ours.rate is not None and rate is not None:
             if np.float32(rate) != np.float32(ours.rate):
@@ -158,19 +165,44 @@ class Checkpoint:
                     f"{ours.rate:g}. To fine-tune, assign it after loading."
                 )
 
-    def _keep_compiled_rate(
-        self, ours: Run, theirs: str, their_schedules: dict[str, Any]
+    def _foreign_rule(self, ours: Setup, rules: Sequence[str]) -> str | None:
+        """A rule that shows the file to be of another optimizer."""
+        if self.run and family_of(self.run.rule) != family_of(ours.rule):
+            return self.run.rule
+        families = {*map(family_of, rules), OVERWRITE}
+        saved = [r.rule for r in self.routes.routes] if self.routes else []
+        return next((x for x in saved if family_of(x) not in families), None)
+
+    def _compare(
+        self,
+        ours: Setup,
+        their_rate: str,
+        other_schedules: Sequence[str],
+        has_their_rate: bool,
     ) -> None:
-        why = f"The file is of a run with {theirs}. This one keeps {ours}."
-        if any(their_schedules.get(k) != x for k, x in ours.schedules.items()):
-            self.discard(why)
-            return
-        self.assigned, self.is_same_run = {}, False
-        self.notes.append(
-            f"{why} The step count is taken over, and so is the state, unless "
-            "it depends on the rate, as SGD's momentum does. Hyperparameters "
-            "are not."
-        )
+        """`has_their_rate` counts only for a rate that is no schedule."""
+        if other_schedules:
+            self.keeps_place = False
+            self.is_same_rate = not any(RATE in x for x in ours.schedules)
+            self.assigned = {
+                k: x for k, x in self.assigned.items() if k == RATE
+            }
+            self.notes.append(
+                f"The schedule of `{other_schedules[0]}` is not known to give "
+                "the saved run's values so far. It starts at its step 0, and "
+                "hyperparameters stay as they are."
+            )
+        if RATE not in ours.schedules and not has_their_rate:
+            self.assigned, self.is_same_rate = {}, False
+            self.notes.append(
+                f"The file is of a run with {their_rate}. This one keeps "
+                f"{ours.describe_rate()} and its other hyperparameters."
+            )
+        if not self.is_same_rate:
+            self.notes.append(
+                "State that depends on the rate, as SGD's momentum does, "
+                "starts fresh."
+            )
 
     def _found(self, plan: Plan) -> list[Saved]:
         if self.routes is None:
@@ -188,39 +220,49 @@ class Checkpoint:
         for key, array in self.arrays.items():
             index, _, name = key.partition(".")
             by_index.setdefault(index, {})[name] = array
-        result, changed = [], []
+        result, fresh = [], {}
         for i, j in pairs.items():
             parameter, route = plan.parameters[i], self.routes.routes[j]
+            if route.view.shape != parameter.shape:
+                fresh[parameter] = f"its shape was {route.view.shape}"
+                continue
             arrays = by_index.get(str(j), {})
-            _check_fits(parameter, route)
             clock = self._clock_of(parameter, route, arrays)
             saved = Saved(parameter, arrays, clock)
-            if why := _change_of_meaning(saved, route):
-                changed.append(f"'{parameter.route.path}' ({why})")
+            if family_of(route.rule) != family_of(parameter.route.rule):
+                if parameter.size and not self._has_noted_rules:
+                    fresh[parameter] = f"its rule was {route.rule!r}"
                 saved = saved.without_slots()
+            elif why := _change_of_meaning(saved, route):
+                fresh[parameter], saved = why, saved.without_slots()
             result.append(saved)
-        if changed:
-            self.notes.append(
-                f"The saved state of {len(changed)} weights would mean "
-                "something else here, and starts fresh: "
-                f"{', '.join(changed[:3])}{', ...' * (len(changed) > 3)}."
-            )
+        self._note_fresh(fresh)
         return result
 
+    def _note_fresh(self, reasons: dict[Parameter, str]) -> None:
+        named = [f"'{p.route.path}' ({why})" for p, why in reasons.items()]
+        if count := len(named):
+            self.notes.append(
+                f"The saved state of {count} weight{'s' * (count > 1)} would "
+                "mean something else here, and starts fresh: "
+                f"{', '.join(named[:3])}{', ...' * (count > 3)}."
+            )
+
     def _usable(self, plan: Plan, found: list[Saved]) -> list[Saved]:
-        """Drops state that holds another rate, and another count's sums."""
-        if not self.is_same_run:
+        """Drops state that holds another rate, and sums that cannot go on."""
+        if not self.is_same_rate:
             found = [
-                x.without_slots() if x.parameter.rule.holds_rate else x
+                x.without_slots() if _holds_rate(x.parameter) else x
                 for x in found
             ]
-        count = plan.gradient_accumulation_steps or 1
-        if self._keeps_sums(count):
+        if not self.keeps_place:
+            found = list(map(_past_restart, found))
+        elif self._keeps_sums(plan.gradient_accumulation_steps or 1):
             return found
         if any(np.any(x.arrays.get(keys.ACCUMULATOR, 0)) for x in found):
             self.notes.append(
                 "The file's pending micro-batches are dropped: it has another "
-                "`gradient_accumulation_steps`."
+                "schedule or `gradient_accumulation_steps`."
             )
         return [
             saved._replace(
@@ -273,21 +315,22 @@ def _clocks(plan: Plan) -> dict[str, Variable]:
     return result
 
 
-def _check_fits(parameter: Parameter, saved: Route) -> None:
-    route = parameter.route
-    if saved.view.shape != parameter.shape:
-        what, pair = (
-            "shape",
-            f"{saved.view.shape} in the file and {parameter.shape}",
-        )
-    elif parameter.size and family_of(saved.rule) != family_of(route.rule):
-        what, pair = "rule", f"{saved.rule!r} in the file and {route.rule!r}"
-    else:
-        return
-    raise Conflict(
-        f"The saved optimizer state does not fit '{route.path}': its {what} is "
-        f"{pair} here. To load the model alone, pass `compile=False` to "
-        "`load_model`, or call `load_weights` before `compile`."
+def _holds_rate(parameter: Parameter) -> bool:
+    rule = parameter.rule
+    return rule.holds_rate and bool(parameter.formats or rule.clock)
+
+
+def _past_restart(saved: Saved) -> Saved:
+    """Keeps a beta power that has underflowed from looking zeroed at step 1.
+
+    See `clocks.restarted`.
+    """
+    starts = saved.parameter.rule.clock
+    return saved._replace(
+        clock={
+            name: np.where(starts[name] and x == 0, _TINY, x)
+            for name, x in saved.clock.items()
+        }
     )
 
 
@@ -295,6 +338,9 @@ def _change_of_meaning(saved: Saved, route: Route) -> str | None:
     """Why the file's slots cannot serve the weight's rule, if they cannot."""
     parameter, arrays, clock = saved
     rule, formats = parameter.rule, parameter.formats.values()
+    scales = {x.learning_rate_scale for x in (route, parameter.route)}
+    if len(scales) > 1 and _holds_rate(parameter):
+        return "it depends on `learning_rate_scale`"
     ours = {format_.key for format_ in formats}
     theirs = {
         key

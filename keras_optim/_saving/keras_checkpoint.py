@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_optim._contracts.rule import RULES
-from keras_optim._contracts.rule import Hypers
-from keras_optim._contracts.rule import Options
+from keras_optim._saving import assignments
+from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import MANIFEST
 from keras_optim._saving.checkpoint import Arrays
 from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.checkpoint import Saved
-from keras_optim._saving.runs import Run
+from keras_optim._saving.runs import Setup
 from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
-from keras_optim._types import Scalar
 from keras_optim._types import Shape
 
 
@@ -34,6 +33,7 @@ class KerasCheckpoint(Checkpoint):
         rest = rest[4:] if is_of_wrapper(rest) else rest
         counts = {"iterations": rest.pop(0)} if rest else {}
         super().__init__(counts | arrays, None, {}, None)
+        self._calls = int(np.ravel(counts.get("iterations", 0))[0])
         if rest and rest[0].shape == ():
             self.assigned["learning_rate"] = float(rest[0])
         self.arrays.pop(MANIFEST, None)
@@ -41,32 +41,31 @@ class KerasCheckpoint(Checkpoint):
         self._clock_names = RULES[rule].keras_clock
         self.is_announced = True
 
-    def adapt(self, ours: Run, rules: Sequence[str], is_built: bool) -> None:
-        rate = self.assigned.get("learning_rate")
+    def adapt(self, ours: Setup, rules: Sequence[str], is_built: bool) -> None:
         self._ours = ours
         if is_built:
             return
-        self.assigned = {}
-        if None in (ours.rate, rate) or np.float32(ours.rate) != np.float32(
-            rate
-        ):
-            theirs = "a schedule" if rate is None else f"learning_rate={rate:g}"
-            self._keep_compiled_rate(ours, f"{theirs}, from Keras's class", {})
-        if not self.arrays:
-            self._rest = []
+        rate, self.assigned = self.assigned.get("learning_rate"), {}
+        is_same = rate is not None and ours.rate is not None
+        is_same = is_same and np.float32(ours.rate) == np.float32(rate)
+        theirs = runs.describe([] if rate is None else rate)
+        self._compare(ours, theirs, [*ours.schedules], is_same)
+        if ours.schedules:
             self.notes.append("To resume, build the optimizer before loading.")
 
     def fits(self, plan: Plan) -> bool:
-        return self._by_weight(plan) is not None
+        """Whether the arrays are those of all of the plan's weights."""
+        saved = self._by_weight(plan)
+        return saved is not None and len(saved) == len(plan.parameters)
 
     def _found(self, plan: Plan) -> list[Saved]:
-        if not self.arrays:
-            return []
         if (saved := self._by_weight(plan)) is None:
-            self.discard(
+            self.arrays, self.assigned, self.keeps_place = {}, {}, False
+            self.notes = [
                 "The file holds the state of another optimizer, or of one with "
-                "other arguments or weights."
-            )
+                "other arguments or weights. Only the model is loaded: the "
+                "optimizer's state and step count start fresh."
+            ]
             return []
         if self.is_announced and any(saved.values()):
             self.notes.append(
@@ -75,8 +74,9 @@ class KerasCheckpoint(Checkpoint):
             )
         if self.is_announced:
             self._note_rate(self._ours)
-        calls = int(self.arrays.get("iterations", 0))
-        updates = calls // (plan.gradient_accumulation_steps or 1)
+        others = [p for p in plan.parameters if p.index not in saved]
+        self._note_fresh(dict.fromkeys(others, "it had another shape"))
+        updates = self._calls // (plan.gradient_accumulation_steps or 1)
         flag = np.asarray(int(updates > 0))
         flags = {keys.HAS_AVERAGE: flag, keys.HAS_STARTED: flag}
         self.arrays |= {
@@ -89,19 +89,22 @@ class KerasCheckpoint(Checkpoint):
             Saved(
                 p,
                 _as_ours(p, saved[p.index]) | flags,
-                _clock(p, updates) | ({} if p.is_overwritten else clock),
+                assignments.clock_after(plan, p, updates)
+                | ({} if p.is_overwritten else clock),
             )
             for p in plan.parameters
+            if p.index in saved
         ]
 
     def _by_weight(self, plan: Plan) -> dict[int, Arrays] | None:
-        """The arrays of each weight, if they can be of Keras's class."""
+        """The arrays of each weight that fits, if they can be of the class."""
         if (places := self._places(plan)) is None:
             return None
         rest = self._rest[: len(self._rest) - len(self._clock_names)]
         if len(rest) == len(places) + 1 and rest[0].shape == ():
             rest = rest[1:]
-        if [_shape(p, key) for p, key in places] != [x.shape for x in rest]:
+        shapes = [_shape(p, key) or () for p, key in places]
+        if list(map(len, shapes)) != [x.ndim for x in rest]:
             return None
         saved: dict[int, Arrays] = {p.index: {} for p in plan.parameters}
         for (parameter, key), array in zip(places, rest):
@@ -109,7 +112,10 @@ class KerasCheckpoint(Checkpoint):
             if format_ and format_.slot.kind == "squared" and (array < 0).any():
                 return None
             saved[parameter.index][key] = array.astype(parameter.compute_dtype)
-        return saved
+        for (parameter, _), shape, array in zip(places, shapes, rest):
+            if shape != array.shape:
+                saved.pop(parameter.index, None)
+        return saved or None
 
     def _places(self, plan: Plan) -> list[tuple[Parameter, str]] | None:
         """The weight and the key of each array that Keras's class saves."""
@@ -142,20 +148,6 @@ def _as_ours(parameter: Parameter, arrays: Arrays) -> Arrays:
         if parameter.is_overwritten
         else parameter.rule.from_keras(arrays) | shared
     )
-
-
-class _Arguments(Hypers):
-    def __init__(self, options: Options) -> None:
-        self._options = options
-
-    def __getattr__(self, name: str) -> Scalar:
-        return getattr(self._options, name)
-
-
-def _clock(parameter: Parameter, updates: int) -> Arrays:
-    hyper = _Arguments(parameter.recipe.options)
-    clock = parameter.rule.clock_after(updates, hyper)
-    return {name: np.asarray(value) for name, value in clock.items()}
 
 
 def _has(parameter: Parameter, key: str, plan: Plan) -> bool:

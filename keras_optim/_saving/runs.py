@@ -1,27 +1,33 @@
 """What a file records of its run, to tell resuming from fine-tuning."""
 
-import json
+import copy
 from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 from typing import NamedTuple
 
-import keras
 import numpy as np
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_optim import _checks as checks
-from keras_optim._tensors import to_numpy
+from keras_optim._arguments.settings import number_in
+from keras_optim._backends import BACKEND
+from keras_optim._saving import old_schedules
 
-_Schedule = keras.optimizers.schedules.LearningRateSchedule
+RATE = "learning_rate"
+_CALLABLE = "a callable"
+_SAMPLES = 8
 
 
 class Run(NamedTuple):
-    """The arguments that decide what saved state means.
+    """The record in a file.
 
     Attributes:
         rule: The optimizer's own.
-        rates: The learning rate as it was constructed, and every schedule.
+        rates: The learning rate as it was constructed, and (step, rate) pairs
+            for every schedule. Format 2 has a schedule's config instead.
         micro_batches: The calls in one update.
-        rate: The learning rate now, if it is a number.
+        rate: The learning rate that the run had reached, if it is a number.
     """
 
     rule: str
@@ -29,43 +35,113 @@ class Run(NamedTuple):
     micro_batches: int
     rate: float | None
 
-    def resumes(self, saved: "Run") -> bool:
-        """`load_model` constructs with the rate that the run had reached."""
-        reached = saved.rates | rates_of({"learning_rate": saved.rate})
-        return self.rates in (saved.rates, reached)
 
-    @property
-    def schedules(self) -> dict[str, Any]:
-        return {k: x for k, x in self.rates.items() if isinstance(x, dict)}
+class Setup(NamedTuple):
+    """An optimizer's arguments that decide what saved state means to it.
 
-    def __str__(self) -> str:
-        return ", ".join(
-            f"{k}={x:g}" if isinstance(x, float) else f"{k}={x}"
-            for k, x in self.rates.items()
-        )
+    Attributes:
+        rule: The optimizer's own.
+        schedules: Those of any argument, by its name.
+        micro_batches: The calls in one update.
+        initial_rate: The learning rate as it was constructed, if a number.
+        rate: The learning rate now, if it is a number.
+        step_dtype: The type of the step that schedules get.
+    """
 
+    rule: str
+    schedules: Mapping[str, LearningRateSchedule]
+    micro_batches: int
+    initial_rate: float | None
+    rate: float | None
+    step_dtype: str
 
-def rates_of(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The learning rate and the schedules among `given`, as JSON holds them."""
-    rates = {
-        name: _described(value)
-        for name, value in given.items()
-        if isinstance(value, _Schedule)
-        or (name == "learning_rate" and value is not None)
-    }
-    return json.loads(json.dumps(rates, default=_described))
+    def record(self, calls: int) -> Run:
+        """What to save after that many calls."""
+        steps = _sample(calls)
+        rates: dict[str, Any] = {RATE: self._constructed_rate()}
+        for name, schedule in self.schedules.items():
+            rates[name] = list(zip(steps, self._values(schedule, steps)))
+        return Run(self.rule, rates, self.micro_batches, self.rate)
 
+    def other_schedules(self, saved: Run, calls: int) -> list[str]:
+        """The schedules that do not give the saved run's rates so far."""
+        return [
+            name
+            for name, schedule in self.schedules.items()
+            if not self._retraces(schedule, name, saved, calls)
+        ]
 
-def _described(value: Any) -> Any:
-    if isinstance(value, _Schedule):
+    def has_rate_of(self, saved: Run) -> bool:
+        """For a learning rate that is no schedule: whether it is the run's.
+
+        `load_model` constructs with the rate that the run had reached.
+        """
+        theirs, reached = saved.rates.get(RATE), saved.rate
+        if isinstance(theirs, list) and theirs:
+            reached = theirs[-1][1]
+        reached = reached and float(np.float32(reached))
+        return self._constructed_rate() in (theirs, reached)
+
+    def describe_rate(self) -> str:
+        return describe([] if RATE in self.schedules else self.rate)
+
+    def _constructed_rate(self) -> float | str:
+        if self.initial_rate is None:
+            return _CALLABLE
+        return float(np.float32(self.initial_rate))
+
+    def _retraces(
+        self, schedule: LearningRateSchedule, name: str, saved: Run, calls: int
+    ) -> bool:
+        theirs, steps = saved.rates.get(name), _sample(calls)
+        if isinstance(theirs, list):
+            steps, rates = [x[0] for x in theirs], [x[1] for x in theirs]
+        elif isinstance(theirs, dict):
+            if old_schedules.describes(theirs, schedule):
+                return True
+            if (rebuilt := old_schedules.rebuilt(theirs)) is None:
+                return False
+            rates = self._values(rebuilt, steps)
+        elif isinstance(theirs, float) and theirs == np.float32(saved.rate):
+            rates = [theirs] * len(steps)
+        else:
+            return not calls
+        return _agree(self._values(schedule, steps[: len(rates)]), rates)
+
+    def _values(
+        self, schedule: LearningRateSchedule, steps: Sequence[int]
+    ) -> list[float]:
+        """The schedule's rates, or none if it cannot give them on demand."""
         try:
-            config = dict(value.get_config())
-        except NotImplementedError:
-            config = {k: x for k, x in vars(value).items() if k[0] != "_"}
-        config.pop("name", None)
-        return {type(value).__name__: config}
-    if checks.is_number(value):
-        return float(np.float32(value))
-    if isinstance(value, np.ndarray) or keras.ops.is_tensor(value):
-        return to_numpy(value).tolist()
-    return "a callable" if callable(value) else type(value).__name__
+            # A schedule may keep what it returns, so a copy is called.
+            probe = copy.copy(schedule)
+            with BACKEND.eagerly():
+                tensors = [
+                    ops.convert_to_tensor(x, self.step_dtype) for x in steps
+                ]
+                return [number_in(probe(step)) for step in tensors]
+        except Exception:  # The user's code must not cost a checkpoint.
+            return []
+
+
+def describe(rate: Any) -> str:
+    """A learning rate, or its entry in `Run.rates`, for a message."""
+    if isinstance(rate, float | int):
+        return f"{RATE}={rate:g}"
+    return "a schedule" if isinstance(rate, list | dict) else _CALLABLE
+
+
+def _sample(calls: int) -> list[int]:
+    """Steps from the first to the last taken, more of them in the warm-up."""
+    if calls < 1:
+        return []
+    spread = [f(1, calls, _SAMPLES) for f in (np.linspace, np.geomspace)]
+    return sorted({round(x) - 1 for x in np.concatenate(spread)})
+
+
+def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether they are equal but for the rounding of another backend."""
+    peak = max((abs(x) for x in theirs if np.isfinite(x)), default=0.0)
+    return len(ours) == len(theirs) and np.allclose(
+        ours, theirs, rtol=1e-5, atol=1e-6 * peak, equal_nan=True
+    )

@@ -8,7 +8,7 @@ from keras_optim._routing.roles import Named
 from keras_optim._routing.route import Route
 from keras_optim._state.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: Any) -> None:

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from keras_optim import _keras_internals as internals
+from keras_optim._arguments.settings import Schedule
 from keras_optim._arguments.settings import Settings
 from keras_optim._arguments.settings import is_off
 from keras_optim._backends import BACKEND
+from keras_optim._saving import assignments
 from keras_optim._saving import checkpoint
 from keras_optim._saving import restoring
 from keras_optim._saving import runs
@@ -26,6 +28,7 @@ from keras_optim._state import keys
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._state.statistics import Statistics
+from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
@@ -80,7 +83,8 @@ class Saver:
 
     def save(self, store: Any) -> None:
         """Writes the state, by key."""
-        saved = Checkpoint({}, None, {}, self._run())
+        calls = int(to_numpy(self.counters.iterations))
+        saved = Checkpoint({}, None, {}, self._setup().record(calls))
         if self.plan is not None:
             saved.arrays = checkpoint.arrays_of(self.plan)
             saved.routes = SavedRoutes.of(self.plan, self.fingerprint)
@@ -148,24 +152,21 @@ class Saver:
                     restoring.restore(self.plan, [])
             self._set_counters(dict.fromkeys(Counters._fields, 0))
             self.settings.undo_zeroing()
+            self._watch()
 
     def load_pending(self) -> None:
-        """At build it is too late to refuse a file, so a conflict warns."""
-        saved, self.pending.checkpoint = self.pending.checkpoint, None
-        if saved is None:
-            return
+        """Ends `build`: loads what has waited for it."""
         assert self.plan is not None
-        before = saved.counters(self._run().micro_batches)
-        try:
-            paired = saved.pair(self.plan)
-        except checkpoint.Conflict as conflict:
-            paired = []
-            saved.discard(str(conflict).partition(" To load")[0])
-        self._restore(saved, paired)
-        after = saved.counters(self._run().micro_batches)
-        if after != before:
-            self._set_counters(after)
-        saved.announce()
+        saved, self.pending.checkpoint = self.pending.checkpoint, None
+        if saved is not None:
+            micro_batches = self._setup().micro_batches
+            before = saved.counters(micro_batches)
+            self._restore(saved, saved.pair(self.plan))
+            if (after := saved.counters(micro_batches)) != before:
+                self._set_counters(after)
+        self._watch()
+        if saved is not None:
+            saved.announce()
 
     def load_extras(self) -> None:
         """Fills a subclass's variables, once it has created all of them."""
@@ -189,19 +190,24 @@ class Saver:
 
     def _load(self, saved: Checkpoint) -> None:
         settings = self.settings
-        saved.adapt(self._run(), self.rule_names, self.optimizer.built)
+        saved.adapt(self._setup(), self.rule_names, self.optimizer.built)
         if self.plan is None:
             self.pending.checkpoint = saved
         else:
             self._restore(saved, saved.pair(self.plan))
-        self._set_counters(saved.counters(self._run().micro_batches))
+        self._set_counters(saved.counters(self._setup().micro_batches))
         self._take_over(saved.assigned)
-        if saved.run is not None and saved.is_same_run:
+        if saved.run is not None and runs.RATE in saved.assigned:
             rate = saved.run.rates.get("learning_rate")
             settings.initial_rate = (
                 rate if isinstance(rate, float) else settings.initial_rate
             )
+        self._watch()
         saved.announce()
+
+    def _watch(self) -> None:
+        if self.plan is not None:
+            assignments.ClockKeeper(self.plan)
 
     def _restore(self, saved: Checkpoint, paired: list[Saved]) -> None:
         assert self.plan is not None
@@ -247,7 +253,7 @@ class Saver:
                 stacklevel=4,
             )
 
-    def _run(self) -> runs.Run:
+    def _setup(self) -> runs.Setup:
         """What tells a file of this run from one of another."""
         hypers = self.settings.hypers
         rate = hypers["learning_rate"]
@@ -256,13 +262,13 @@ class Saver:
             given |= {
                 f"groups[{place}].{k}": x for k, x in group.options.items()
             }
-        if not rate.is_function:
-            given["learning_rate"] = self.settings.initial_rate
-        return runs.Run(
+        return runs.Setup(
             self.rule_names[0],
-            runs.rates_of(given),
+            {k: x for k, x in given.items() if isinstance(x, Schedule)},
             self.optimizer.gradient_accumulation_steps or 1,
+            None if rate.is_function else self.settings.initial_rate,
             None if rate.is_function else rate.current(),
+            dtype_of(self.counters.iterations),
         )
 
     def _extras(self) -> list[Variable]:

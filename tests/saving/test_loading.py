@@ -13,6 +13,7 @@ from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
 from keras_optim import RMSprop
+from keras_optim.schedules import WarmupStableDecay
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -53,12 +54,29 @@ def assert_is_fresh(run, twin):
     assert_close(run.steps(SERIES[:4]).updates, trained(twin).updates)
 
 
-def in_format_1(state):
-    manifest = json.loads(state["manifest"].tobytes()) | {"version": 1}
-    del manifest["run"]
+def with_manifest(state, **entries):
+    manifest = json.loads(state["manifest"].tobytes()) | entries
     return state | {
         "manifest": np.frombuffer(json.dumps(manifest).encode(), "uint8")
     }
+
+
+def in_format_1(state):
+    return with_manifest(state, version=1, run=None)
+
+
+def in_format_2(state, rule, schedule):
+    run = {"rule": rule, "rates": {"learning_rate": schedule}}
+    run |= {"micro_batches": 1, "rate": None}
+    return with_manifest(state, version=2, run=run)
+
+
+def falling(optimizer, steps, state=None):
+    """Where one weight ends, from 0 and under a gradient of 1."""
+    run = Run(optimizer, [np.zeros(1)])
+    if state is not None:
+        optimizer.load_own_variables(dict(state))
+    return run.steps([[np.ones(1)]] * steps).weights[0].item()
 
 
 @either_way
@@ -81,12 +99,48 @@ def test_state_that_holds_the_old_rate_does_not_come(is_built):
 
 
 @either_way
+@pytest.mark.parametrize("is_shared", [True, False])
 @pytest.mark.parametrize("old", [1e-2, Cosine(1e-2, 4)])
-def test_a_new_schedule_starts_at_0(old, is_built):
-    state = saved_state(trained(Adam(old)).optimizer)
+def test_a_new_schedule_starts_at_0_with_the_moments(old, is_shared, is_built):
+    def make(rate):  # The power of a beta of 0 must not pass for a zeroed one.
+        return Adam(rate, beta_1=0, use_global_beta_pow=is_shared)
+
+    state = saved_state(trained(make(old)).optimizer)
     new = Cosine(1e-2, 5)
-    run = loaded_with_one_warning("start fresh", Adam(new), state, is_built)
-    assert_is_fresh(run, Adam(new))
+    run = loaded_with_one_warning("its step 0", make(new), state, is_built)
+    moments, truth = {}, 0
+    for t, grads in enumerate(SERIES[:7], -4):
+        rate = 1e-2 * (1 + np.cos(np.pi * t / 5)) / 2 * (t >= 0)
+        truth -= rules.adam(grads[1].astype(float), moments, rate, beta_1=0)
+    assert_close(run.steps(SERIES[4:7]).updates[1:], [truth])
+
+
+def test_a_new_schedule_drops_pending_micro_batches_and_sgd_s_momentum():
+    def make(rate):
+        return SGD(rate, 0.9, gradient_accumulation_steps=2)
+
+    state = saved_state(trained(make(1.0), 5).optimizer)
+    run = loaded_with_one_warning("pending", make(Cosine(0.1, 9)), state)
+    assert_is_fresh(run, make(Cosine(0.1, 9)))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_longer_schedule_goes_on_from_the_saved_step(version):
+    optimizer = SGD(WarmupStableDecay(0.1, 10, 2, 2))
+    before, state = falling(optimizer, 4), saved_state(optimizer)
+    if version == 2:
+        config = WarmupStableDecay(0.1, 10, 2, 2).get_config()
+        state = in_format_2(state, "sgd", {"WarmupStableDecay": config})
+    after = falling(SGD(WarmupStableDecay(0.1, 12, 2, 2)), 8, state)
+    assert before + after == pytest.approx(-1.0, 1e-6)
+
+
+def test_a_constant_rate_goes_on_into_a_decay_with_its_momentum():
+    optimizer = SGD(0.1, 0.5)
+    falling(optimizer, 2)
+    decay = SGD(WarmupStableDecay(0.1, 4, decay_steps=2), 0.5)
+    after = falling(decay, 2, saved_state(optimizer))
+    assert after == pytest.approx(-(0.175 + 0.1375), 1e-6)
 
 
 class Halving(keras.optimizers.schedules.LearningRateSchedule):
@@ -96,7 +150,22 @@ class Halving(keras.optimizers.schedules.LearningRateSchedule):
         self.start = start
 
     def __call__(self, step):
-        return self.start * 0.5 ** keras.ops.cast(step, "float32")
+        self.last = self.start * 0.5 ** keras.ops.cast(step, "float32")
+        return self.last
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_schedule_that_keeps_its_last_rate_resumes(version):
+    first = Run(SGD(Halving(1.0)), [np.zeros(1)])
+    for _ in range(2):
+        first.compiled_step([np.ones(1)])
+    state = saved_state(first.optimizer)
+    if version == 2:
+        config = {"start": 1.0, "last": 0.5}
+        state = in_format_2(state, "sgd", {"Halving": config})
+    assert falling(SGD(Halving(1.0)), 1, state) == -0.25
+    with pytest.warns(UserWarning, match="its step 0"):
+        assert falling(SGD(Halving(2.0)), 1, state) == -2
 
 
 @either_way
@@ -142,8 +211,33 @@ def test_another_rule_s_file_is_reported_when_it_is_loaded(form):
 
 def test_a_conflict_that_shows_at_build_only_warns():
     state = in_format_1(saved_state(trained(Adam(0.1)).optimizer))
-    run = loaded_with_one_warning("'adam' in the file", SGD(0.1), state, False)
+    run = loaded_with_one_warning("rule was 'adam'", SGD(0.1), state, False)
     assert_is_fresh(run, SGD(0.1))
+
+
+@either_way
+@pytest.mark.parametrize(("old", "new"), [(AdamW, Muon), (Muon, AdamW)])
+def test_under_another_class_weights_that_keep_their_rule_resume(
+    old, new, is_built
+):
+    def make(cls):
+        return cls(0.1, weight_decay=0)
+
+    first = trained(make(old))
+    state, first.start = saved_state(first.optimizer), first.weights
+    run = loaded_with_one_warning("rule", make(new), state, is_built)
+    fresh = Run(make(new), run.start)
+    for each in (run, fresh, first):
+        each.steps(SERIES[4:6])
+    assert_close(run.updates, [fresh.updates[0], first.updates[1]])
+
+
+def test_momentum_does_not_come_to_a_weight_with_another_scale():
+    def make():
+        return SGD(0.1, 0.9, groups=[Group("w*", learning_rate_scale=0.01)])
+
+    state = saved_state(trained(SGD(0.1, 0.9)).optimizer)
+    assert_is_fresh(loaded_with_one_warning("scale", make(), state), make())
 
 
 @either_way
