@@ -68,10 +68,14 @@ def test_without_the_monitor_fit_still_names_it():
     assert re.search(f"skipped 8 steps.*{NAMES_SECOND}", warnings_of(model)[2])
 
 
+class OwnWrapper(keras.optimizers.LossScaleOptimizer):
+    pass
+
+
 @pytest.mark.parametrize("is_ours", [False, True])
 def test_a_collapsing_loss_scale(is_ours, float16):
     model = broken_layer.build_model()
-    model.compile(LossScaleOptimizer(AdamW()) if is_ours else AdamW(), "mse")
+    model.compile(AdamW() if is_ours else OwnWrapper(AdamW()), "mse")
     history, early, _ = warnings_of(model, OptimizerMonitor())
     assert "loss scale has collapsed to 128" in early
     assert history["loss_scale"] == [128] and np.isnan(history["gradient_norm"])

@@ -18,6 +18,7 @@ from typing import Any
 from typing import NamedTuple
 
 import keras
+from keras.src.backend.common import global_state
 
 from keras_optim._types import Shape
 from keras_optim._types import Variable
@@ -87,8 +88,13 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 
 
 def in_stateless_scope() -> bool:
-    with keras.StatelessScope(initialize_variables=False) as probe:
-        return probe.original_scope is not None
+    return global_state.get_global_attribute("stateless_scope") is not None
+
+
+def in_forward_pass() -> bool:
+    """Whether a layer is being called. `stateless_call` sets no context."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return context is not None or in_stateless_scope()
 
 
 def layout_like(weight: Variable, shape: Shape) -> Any:
@@ -130,6 +136,11 @@ def layers_of(root: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[Variable]:
     """The weights of `layer` without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def statistics_of(layer: keras.Layer) -> list[Variable]:
+    """Those of its own weights that were never meant to be trained."""
+    return list(layer._non_trainable_variables)
 
 
 def producer_of(tensor: Any) -> Any:
@@ -279,6 +290,25 @@ def patch_wrapper_loading(function: Callable[..., None]) -> None:
             )
 
 
+def patch_wrapper_class(subclass: type, inner_class: type) -> None:
+    """Has Keras's `LossScaleOptimizer` be a `subclass` around `inner_class`.
+
+    `compile` adds Keras's under `mixed_float16`, with no hook for another. That
+    one checks a single replica's gradients, and hides its skips.
+    """
+    wrapper = keras.optimizers.LossScaleOptimizer
+    plain = wrapper.__init__
+
+    @functools.wraps(plain)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        plain(self, *args, **kwargs)
+        if type(self) is wrapper:
+            if isinstance(self.inner_optimizer, inner_class):
+                object.__setattr__(self, "__class__", subclass)
+
+    wrapper.__init__ = __init__
+
+
 def patch_multi_set_weights(function: Callable[..., None]) -> None:
     """Makes `MultiOptimizer.set_weights` `function(multi, weights, assign)`.
 
@@ -320,13 +350,13 @@ def patch_train_function(model: keras.Model, make: Callable[..., Any]) -> None:
     shadow(model, "make_train_function", make)
 
 
-def patch_wrapper_class(wrapper: Any, subclass: type) -> None:
-    """Turns Keras's `LossScaleOptimizer` into an instance of `subclass`.
+def patch_assign(variable: Variable, assign: Callable[[Any], Any]) -> None:
+    """Replaces one variable's `assign`.
 
-    `compile` adds Keras's under `mixed_float16`, and it takes no sparse rows. A
-    new wrapper would lose the variables that the model already tracks.
+    It is the only point that a layer's write passes on every backend, in `fit`
+    and in any other loop.
     """
-    object.__setattr__(wrapper, "__class__", subclass)
+    shadow(variable, "assign", assign)
 
 
 def shadow(target: Any, name: str, value: Any) -> None:

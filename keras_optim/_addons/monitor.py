@@ -201,6 +201,9 @@ class _Watch:
     def update(self, batches: int) -> None:
         calls, skips, self.norm = self._counters()
         new, has_moved = skips - self.skips, calls != self.calls
+        # A call that a schedule spoils moves the counter on by one update.
+        period = self.optimizer.gradient_accumulation_steps or 1
+        has_moved &= not (new >= batches and calls - self.calls == new * period)
         self.calls, self.skips = calls, skips
         self.streak = (
             0

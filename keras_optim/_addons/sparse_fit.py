@@ -104,9 +104,6 @@ class _Tables:
 
     def make_train_function(self, force: bool = False) -> Any:
         optimizer = self.model.optimizer
-        if type(optimizer) is keras.optimizers.LossScaleOptimizer:
-            if isinstance(optimizer.inner_optimizer, Optimizer):
-                internals.patch_wrapper_class(optimizer, LossScaleOptimizer)
         if not (self.variables() or self._takes_rows()):
             for layer in self.is_named:
                 self._on_dense(

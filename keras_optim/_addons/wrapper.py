@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_optim import _checks as checks
+from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._base import calls
 from keras_optim._base.optimizer import Optimizer
@@ -21,7 +22,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     Around one of this package's optimizers, that optimizer unscales and checks
     the gradients once, after the sum over replicas, and counts the skips in its
     `skipped_steps`. `skip=` and sparse gradients pass. Around any other, this
-    is Keras's class. Pass it to `compile`, which then adds none of its own.
+    is Keras's class. Under `mixed_float16`, `compile` adds it by itself.
 
     Args:
         inner_optimizer: The optimizer that takes the steps.
@@ -117,3 +118,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 "skip", "None around another package's optimizer", skip
             )
         return is_ours
+
+
+internals.patch_wrapper_class(LossScaleOptimizer, Optimizer)

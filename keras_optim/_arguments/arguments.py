@@ -9,6 +9,8 @@ import dataclasses
 import inspect
 import math
 import warnings
+from collections.abc import Container
+from collections.abc import Iterable
 from collections.abc import Mapping
 from typing import Any
 from typing import Protocol
@@ -240,7 +242,7 @@ def assign_all(optimizer: Owner, given: Mapping[str, Any]) -> None:
         warnings.warn("Argument `decay` is ignored, as in Keras.", stacklevel=4)
     if unknown := {k: v for k, v in given.items() if k not in known}:
         raise ValueError(
-            f"Argument(s) not recognized: {unknown}. "
+            f"Argument(s) not recognized: {unknown}. {_hints(unknown, known)}"
             f"{type(optimizer).__name__} takes {sorted(known)}."
         )
     for name, argument in known.items():
@@ -250,6 +252,21 @@ def assign_all(optimizer: Owner, given: Mapping[str, Any]) -> None:
     if not (rate := settings.hypers["learning_rate"]).is_function:
         with BACKEND.eagerly():
             settings.initial_rate = rate.current()
+            settings.base_rate = number_in(rate.variable) or None
+
+
+def _hints(unknown: Iterable[str], known: Container[str]) -> str:
+    """Names what an optimizer has in place of an argument of Adam's."""
+    hints = []
+    for name in unknown:
+        meanings = {f"adam_{name}": "the weights that get AdamW"}
+        if name == "beta_1":
+            meanings = {"momentum": "its own rule"} | meanings
+        if found := [
+            f"`{k}` for {x}" for k, x in meanings.items() if k in known
+        ]:
+            hints.append(f"In place of `{name}`, pass {', and '.join(found)}. ")
+    return "".join(hints)
 
 
 def check_combination(settings: Settings) -> None:

@@ -17,6 +17,8 @@ from keras_optim._types import Variable
 
 UNSET = -1.0
 """How a rate that the group leaves to others is stored in its variable."""
+BASE_RATE = "base_learning_rate"
+"""The key of `Settings.base_rate` in a config."""
 
 
 class Groups(Option):
@@ -65,6 +67,17 @@ def resolved(
 ) -> list[Group]:
     """The groups, with paths in place of their layers and predicates."""
     return [g._selecting(g._selection.without_objects(weights)) for g in groups]
+
+
+def base_rate_config(settings: Settings) -> dict[str, float | None]:
+    """Holds the base rate if groups need it, and the rate has moved from it."""
+    rate, groups = settings.hypers["learning_rate"], settings.options["groups"]
+    now = None if rate.is_function else rate.constant("float32") or None
+    if any("learning_rate" in group.options for group in groups):
+        return (
+            {} if now == settings.base_rate else {BASE_RATE: settings.base_rate}
+        )
+    return {}
 
 
 def set_rates(settings: Settings, name: str, fields: Mapping[str, Any]) -> None:

@@ -73,12 +73,12 @@ def recipes_for(
 ) -> dict[str, Recipe]:
     """The recipes of `routes` by name, for scalars of the type `dtype`.
 
-    The schedules and callables that groups have set are added to `settings`.
+    The rates and functions that groups have set are added to `settings`.
     """
     for place, group in enumerate(settings.options["groups"]):
         if rules := {r.rule for r in routes if place in r.option_groups}:
             check_options(group, rules)
-    settings.group_functions = {}
+    settings.group_functions, settings.group_rates = {}, {}
     return {
         name: _recipe(cls, settings, route, dtype)
         for name, route in {route.recipe: route for route in routes}.items()
@@ -105,6 +105,9 @@ def _recipe(
         elif own[name].is_function:
             sources[name] = key = f"{route.recipe}:{name}"
             settings.group_functions[key] = own[name]
+        elif name == "learning_rate" and settings.base_rate:
+            sources[name] = key = f"{route.recipe}:{name}"
+            settings.group_rates[key] = own[name].constant(dtype)
         else:
             sources[name] = own[name].constant(dtype)
         if argument.floor is not None:

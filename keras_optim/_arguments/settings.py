@@ -142,6 +142,9 @@ class Settings:
         hypers: Each `Hyper`'s, and each rate of a named group. Their variables
             are created in this order, which stored files rely on.
         group_functions: The schedules and callables in groups' `options`.
+        group_rates: The numeric learning rates there that follow `base_rate`.
+        base_rate: The learning rate at which those hold as they were given. It
+            is None, and they stay constant, if it was not a number above 0.
         is_built: Whether the optimizer is built, which fixes the options.
         is_traced: Whether a step is part of a compiled function.
         initial_rate: The learning rate as constructed, if it is a number.
@@ -153,10 +156,19 @@ class Settings:
         self.options: dict[str, Any] = {}
         self.hypers: dict[str, HyperValue] = {}
         self.group_functions: dict[str, HyperValue] = {}
+        self.group_rates: dict[str, float] = {}
+        self.base_rate: float | None = None
         self.is_built = False
         self.is_traced = False
         self.initial_rate: float | None = None
         self.keeps_state_for: set[str] = set()
+
+    @property
+    def is_scheduled(self) -> bool:
+        hypers = (*self.hypers.values(), *self.group_functions.values())
+        return any(
+            x.is_function and isinstance(x.given, Schedule) for x in hypers
+        )
 
     def clip(self) -> Any:
         """The name of the clipping that is on, if any."""
@@ -178,6 +190,8 @@ class Settings:
         hypers = self.hypers | self.group_functions
         values = {k: x.evaluate(step, dtype) for k, x in hypers.items()}
         values, clip = self._unless_zeroed(values), self.clip()
+        for key, rate in self.group_rates.items():
+            values[key] = values["learning_rate"] / self.base_rate * rate
         return {k: x for k, x in values.items() if k == clip or k not in CLIPS}
 
     def undo_zeroing(self) -> None:

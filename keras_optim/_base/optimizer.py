@@ -19,6 +19,7 @@ from keras_optim._base import averaging
 from keras_optim._base import building
 from keras_optim._base import calls
 from keras_optim._base import diagnosis
+from keras_optim._base import running_statistics
 from keras_optim._base import summary
 from keras_optim._base import validation
 from keras_optim._base.handle import Handle
@@ -184,6 +185,8 @@ class Optimizer(internals.KerasOptimizer):
                 routes,
                 self._routing.model,
             )
+            if self.skip_nonfinite:
+                runner.just_guarded = running_statistics.guard(owners.layers)
             self._routing.release()
             self._keep(_runner=runner)
             self._averaging.runner = runner
@@ -341,7 +344,7 @@ class Optimizer(internals.KerasOptimizer):
         """
         runner = self._built_runner("summary()")
         path = BACKEND.entry_point(runner.describe)()
-        summary.show(self.name, runner.plan.parameters, self.routing, path)
+        summary.show(self.name, runner.plan, self._settings, path)
 
     def diagnose(self) -> diagnosis.Diagnosis:
         """A record for each weight. It prints as a table, the worst first.
@@ -363,9 +366,9 @@ class Optimizer(internals.KerasOptimizer):
         """The arguments, and the resolved routing once there is one."""
         router = self._router(self._routing.owners(self, ()))
         routing = self._routing.saved(router, self._key_of, self._plan())
-        return configs.write(
-            self, self._settings, routing, self._routing.weights()
-        )
+        settings, weights = self._settings, self._routing.weights()
+        config = configs.write(self, settings, routing, weights)
+        return config | named_groups.base_rate_config(settings)
 
     @classmethod
     def from_config(
@@ -373,7 +376,10 @@ class Optimizer(internals.KerasOptimizer):
     ) -> Any:
         """The inverse of `get_config`. It also takes a Keras class's config."""
         arguments, kept, routing = configs.read(cls, config, custom_objects)
+        arguments.pop(named_groups.BASE_RATE, None)
         optimizer = cls(**arguments)
+        if named_groups.BASE_RATE in config:
+            optimizer._settings.base_rate = config[named_groups.BASE_RATE]
         optimizer._settings.keeps_state_for.update(kept)
         optimizer._routing.restore(routing)
         return optimizer

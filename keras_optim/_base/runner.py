@@ -20,6 +20,7 @@ from keras_optim._step.paths import Kernels
 from keras_optim._step.step import Step
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
+from keras_optim._types import Variable
 
 # Eager models with unused branches show many patterns of missing gradients.
 _MAX_STEPS = 64
@@ -33,6 +34,9 @@ class Runner:
         kernels: The optimizer's.
         settings: The optimizer's.
         replicas: The devices that are known to run the same step.
+
+    Attributes:
+        just_guarded: Statistics of the model whose guard has yet to see a step.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Runner:
         self._empty = {p.index for p in self.plan.parameters if not p.size}
         self._steps: dict[Any, _Compiled] = {}
         self._latest: Step | None = None
+        self.just_guarded: list[Variable] = []
 
     def apply(
         self,
@@ -56,6 +61,9 @@ class Runner:
     ) -> None:
         """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
         plan = self.plan
+        if self.just_guarded:
+            BACKEND.guard_traced_writes(self.just_guarded)
+            self.just_guarded = []
         with precision(plan.dtype):
             self._follow_assignments()
             found = gradients.collect(BACKEND, grads, parameters)
@@ -67,13 +75,16 @@ class Runner:
             found, skip = BACKEND.sum_over_replicas(
                 found, skip, self.replicas, self._maxima
             )
-            prepared, has_bad_index = gradients.prepare(
-                BACKEND, found, plan.parameters, plan.accumulates
-            )
             indexed = [i for i, g in found.items() if isinstance(g, SparseRows)]
+            as_dense = indexed and gradients.standing_for_dense(
+                BACKEND, grads, parameters
+            )
+            prepared, has_bad_index = gradients.prepare(
+                BACKEND, found, plan.parameters, plan.accumulates, as_dense
+            )
             tables = [i for i in indexed if isinstance(prepared[i], SparseRows)]
             self._latest, run = self._step_for(
-                sorted(found), tables, indexed, loss_scale
+                sorted(found), tables, indexed, as_dense, loss_scale
             )
             run(Call(prepared, self.values(), skip, has_bad_index))
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
@@ -111,7 +122,7 @@ class Runner:
             ]
             step = (
                 self._latest
-                or self._step_for(unfrozen, [], [], is_call=False)[0]
+                or self._step_for(unfrozen, [], [], [], is_call=False)[0]
             )
         notes = [kernels.describe(step.bound.updates)]
         iterations = dict.fromkeys(
@@ -149,6 +160,7 @@ class Runner:
         present: list[int],
         tables: list[int],
         indexed: list[int],
+        as_dense: list[int],
         loss_scale: LossScale | None = None,
         is_call: bool = True,
     ) -> _Compiled:
@@ -158,13 +170,16 @@ class Runner:
             present: The weights that have a gradient.
             tables: Those whose gradients stay sparse.
             indexed: Those whose gradients came as rows, `tables` included.
+            as_dense: Those whose rows stand for a dense gradient.
             loss_scale: That of the wrapper through which the gradients come.
             is_call: False if the step is only to be described.
         """
         parameters = self.plan.parameters
         frozen = [p.index for p in parameters if p.is_frozen]
         scaled = loss_scale and id(loss_scale.scale)
-        key = *map(tuple, (present, tables, indexed, frozen)), scaled
+        is_scheduled = self.settings.is_scheduled
+        lists = present, tables, indexed, as_dense, frozen
+        key = *map(tuple, lists), scaled, is_scheduled
         if key not in self._steps:
             if len(self._steps) >= _MAX_STEPS:
                 del self._steps[next(iter(self._steps))]
@@ -177,6 +192,8 @@ class Runner:
                 set(tables),
                 _bad_index_message([parameters[i] for i in indexed]),
                 loss_scale,
+                set(as_dense),
+                is_scheduled,
             )
             self._steps[key] = step, BACKEND.compile(step)
         return self._steps[key]

@@ -15,8 +15,8 @@ from keras_optim._tensors import to_numpy
 
 WRAPPER_SKIPS = (
     "Keras's `LossScaleOptimizer` skips a step whose gradients are not finite, "
-    "and halves its scale. To learn which weights are at fault, compile with "
-    "`keras_optim.LossScaleOptimizer(optimizer)`."
+    "and halves its scale. No weight can be named inside a `MultiOptimizer`, "
+    "or a subclass of that wrapper."
 )
 # Skips in a row before a warning: from the start, later, and under a loss
 # scale, which takes 15 to fall from its default to 1.
@@ -58,6 +58,7 @@ class SkipReporter:
         self._class_name, self._name = class_name, name
         self._counters, self._run = counters, _Run()
         self.is_wrapped = self.monitor_has_warned = False
+        self._has_reported_pending = False
 
     def reset(self, nonfinite: np.ndarray | int = 0) -> None:
         """Starts a new run at the present values of the counters."""
@@ -91,12 +92,26 @@ class SkipReporter:
         count = self._run.skips - run.skips
         has_moved = self._run.iterations != run.iterations
         # A loss scale finds its level by overflowing now and then.
-        is_usual = loss_scale and has_moved and to_numpy(loss_scale.scale) >= 1
+        overflows = np.sum(self._run.nonfinite - run.nonfinite)
+        is_usual = has_moved and overflows >= count
+        is_usual = loss_scale and is_usual and to_numpy(loss_scale.scale) >= 1
         if count > 0 and not is_usual:
             what = f"skipped {count} step{'s' * (count > 1)} of this run"
             self.warn(what, culprits(plan, run.nonfinite))
         elif self.is_wrapped and not (has_moved or count or was_reported):
             self.warn("got no step of this run", WRAPPER_SKIPS)
+        self._report_pending(plan.gradient_accumulation_steps or 1)
+
+    def _report_pending(self, micro_batches: int) -> None:
+        pending = self._run.iterations % micro_batches
+        if pending and not self._has_reported_pending:
+            self._has_reported_pending = True
+            self.warn(
+                f"ends this run with {pending} of {micro_batches} "
+                "micro-batches pending",
+                "Their gradients are not in the weights yet. They count "
+                "towards the next update if training goes on.",
+            )
 
     def warn(self, what: str, cause: str) -> None:
         warnings.warn(

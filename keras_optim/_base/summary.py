@@ -26,16 +26,18 @@ def records(plan: Plan, settings: Settings) -> list[Record]:
             p.route.path,
             p.route.rule,
             p.route.view.matrices,
-            _rate_scale(p, values),
+            _rate_scale(p, settings, values),
             p.route.reason,
         )
         for p in plan.parameters
     ]
 
 
-def _rate_scale(parameter: Parameter, values: dict[str, float]) -> float:
-    """A weight's learning rate over the optimizer's."""
-    route, of_rule = parameter.route, parameter.recipe.rate_scale
+def _rate_scale(
+    parameter: Parameter, settings: Settings, values: dict[str, float]
+) -> float:
+    """A weight's learning rate over the optimizer's, or over `_own_rate`."""
+    route, recipe = parameter.route, parameter.recipe
     scale = of_groups(
         values,
         route.rate_groups,
@@ -43,15 +45,25 @@ def _rate_scale(parameter: Parameter, values: dict[str, float]) -> float:
         route.learning_rate_scale,
         "float64",
     )
-    return scale * values[of_rule] if of_rule else scale
+    source = recipe.sources["learning_rate"]
+    if source in settings.group_rates and settings.base_rate:
+        # The quotient is rounded, as both numbers may have been to float32.
+        ratio = settings.group_rates[str(source)] / settings.base_rate
+        return scale * float(f"{ratio:.6g}")
+    if recipe.rate_scale and source == "learning_rate":
+        return scale * values[recipe.rate_scale]
+    return scale
 
 
-def show(
-    name: str,
-    parameters: list[Parameter],
-    records: list[Record],
-    fast_path: str,
-) -> None:
+def _own_rate(parameter: Parameter, settings: Settings) -> str:
+    """Names a group's rate that does not follow the optimizer's."""
+    source = parameter.recipe.sources["learning_rate"]
+    if not isinstance(source, str):
+        return f" × a fixed {source:g}"
+    return " × its group's" if source in settings.group_functions else ""
+
+
+def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
     weights = rich.table.Table(
         "Variable", "Shape", "Rule", "Matrices", "Rate", "Reason"
     )
@@ -59,7 +71,7 @@ def show(
         column.overflow = "fold"
     sizes: dict[str, int] = collections.Counter()
     state: dict[str, int] = collections.Counter()
-    for parameter, record in zip(parameters, records):
+    for parameter, record in zip(plan.parameters, records(plan, settings)):
         matrices = collections.Counter(record.matrices).items()
         weights.add_row(
             rich.markup.escape(record.path),
@@ -68,7 +80,7 @@ def show(
             ", ".join(
                 f"{n} × {shape}".removeprefix("1 × ") for shape, n in matrices
             ),
-            f"{record.learning_rate_scale:g}",
+            f"{record.learning_rate_scale:g}{_own_rate(parameter, settings)}",
             rich.markup.escape(record.reason),
         )
         sizes[record.rule] += math.prod(parameter.shape)

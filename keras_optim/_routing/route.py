@@ -64,7 +64,8 @@ class Record:
         path: The variable's path.
         rule: The name of its rule.
         matrices: `(fan_in, fan_out)` of each matrix that it is treated as.
-        learning_rate_scale: Its learning rate over the optimizer's.
+        learning_rate_scale: Its learning rate over the optimizer's, or over
+            its group's own if that does not follow the optimizer's.
         reason: Why it got that rule.
     """
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from collections.abc import Container
+from collections.abc import Sequence
 from collections.abc import Sized
 from typing import TYPE_CHECKING
 from typing import Any
@@ -47,6 +48,9 @@ class Backend:
     """Whether `stateless_apply` works."""
 
     lookups = Lookups
+
+    rows_stand_for_dense = False
+    """Whether its own sparse form is what other backends give as dense."""
 
     fast_paths: Callable[[Kernels], list[Path]] | None = None
     """Returns the paths for the device of these kernels, fastest first."""
@@ -188,6 +192,16 @@ class Backend:
         Of the gradients with an index in `maxima`, the largest is taken.
         """
         return gradients, skip
+
+    def finite_or(self, new: Tensor, old: Tensor) -> Tensor:
+        """The entries of `new` that are finite, and else those of `old`."""
+        return ops.where(ops.isfinite(new), new, ops.cast(old, new.dtype))
+
+    def guard_buffers(self, module: Any) -> None:
+        """Keeps the statistics inside a torch module finite."""
+
+    def guard_traced_writes(self, variables: Sequence[Variable]) -> None:
+        """Applies `finite_or` to writes that the present trace already has."""
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return False

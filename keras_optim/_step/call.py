@@ -40,6 +40,8 @@ class Call(NamedTuple):
     # From `decide`: flags.
     counts: Scalar = None
     """The call is not skipped."""
+    passes_over: Scalar | None = None
+    """It is skipped for a schedule's value, which it then leaves behind."""
     updates: Scalar = None
     """It also completes an update."""
     averages: Scalar | None = None

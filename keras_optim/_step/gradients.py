@@ -1,6 +1,7 @@
 """Checks the gradients of one call, and brings them into the step's form."""
 
 import warnings
+from collections.abc import Container
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.lookups import TableMark
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
 from keras_optim._step.backend import Backend
@@ -50,6 +52,25 @@ def collect(
     return found
 
 
+def standing_for_dense(
+    backend: Backend, grads: Sequence[Any], parameters: Sequence[Parameter]
+) -> list[int]:
+    """The weights whose rows a lookup gave in place of a dense gradient.
+
+    As in that gradient, a row of zeros (a masked id) touches nothing.
+    """
+    return [
+        p.index
+        for gradient, p in zip(grads, parameters)
+        if p.rule.lazy
+        if TableMark.of(p.weight)
+        or (
+            backend.rows_stand_for_dense
+            and not isinstance(gradient, SparseRows)
+        )
+    ]
+
+
 def skip_flag(skip: Any) -> Tensor:
     flag = ops.convert_to_tensor(skip)
     if dtype_of(flag) != "bool" or any(size != 1 for size in flag.shape):
@@ -62,10 +83,12 @@ def prepare(
     found: dict[int, Any],
     parameters: Sequence[Parameter],
     accumulates: bool,
+    as_dense: Container[int],
 ) -> tuple[dict[int, Gradient | SparseRows], Tensor | None]:
     """Returns the step's gradients, and whether an index is out of range.
 
     A gradient stays sparse only if the step can work on its rows alone.
+    `as_dense` is the result of `standing_for_dense`.
     """
     prepared: dict[int, Gradient | SparseRows] = {}
     in_range = []
@@ -87,7 +110,7 @@ def prepare(
                 backend,
                 gradient,
                 count,
-                lazy and not parameter.rows_stand_for_dense,
+                lazy and index not in as_dense,
             )
     return prepared, ~ops.all(ops.stack(in_range)) if in_range else None
 

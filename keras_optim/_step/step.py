@@ -49,6 +49,8 @@ class Step:
         tables: The indices of those whose gradients stay sparse.
         bad_index_message: The error for a row that does not exist.
         loss_scale: That of the wrapper through which the gradients come.
+        as_dense: The indices of the tables whose zero rows touch nothing.
+        is_scheduled: Whether some hyperparameter depends on the call count.
 
     Attributes:
         stepped: The weights and the state that an update may write.
@@ -62,7 +64,10 @@ class Step:
         tables: Container[int],
         bad_index_message: str = "",
         loss_scale: LossScale | None = None,
+        as_dense: Container[int] = (),
+        is_scheduled: bool = False,
     ) -> None:
+        self.as_dense, self.is_scheduled = as_dense, is_scheduled
         self.kernels, self.plan, self.tables = kernels, kernels.plan, tables
         self.bad_index_message, self.loss_scale = bad_index_message, loss_scale
         self.bound = bound = Binding(kernels, present, tables)
@@ -137,14 +142,18 @@ class Step:
         if plan.skip_nonfinite or self.loss_scale:
             named = (call.values, *call.hypers.values())
             numbers = [x for own in named for x in own.values()]
-            is_sound = is_usable & limits.are_finite(store, numbers, plan.dtype)
+            are_finite = limits.are_finite(store, numbers, plan.dtype)
+            is_sound = is_usable & are_finite
+            if self.is_scheduled and are_finite is not True:
+                passes_over = ~ops.convert_to_tensor(are_finite)
+                call = call._replace(passes_over=passes_over)
         else:
             is_sound = store.scalar(ops.convert_to_tensor(True))
         call = decide.read(store, plan, decide.with_flags(plan, call, is_sound))
         if call.has_bad_index is True:
             raise ValueError(self.bad_index_message)
         if self.loss_scale:
-            self.loss_scale.adjust(store, is_sound, call.counts)
+            self.loss_scale.adjust(store, is_usable, call.counts)
         return call
 
     def accumulate(self, store: Store, call: Call) -> Call:
@@ -209,6 +218,11 @@ class Step:
             skipped = 1 - cast(ops.convert_to_tensor(call.counts), "int32")
             store.add(counters.skipped_steps, skipped)
             calls = calls - cast(skipped, dtype_of(calls))
+        if call.passes_over is not None:
+            # Or the schedule would give that value for ever. A whole period
+            # keeps the count of pending micro-batches.
+            period = self.plan.gradient_accumulation_steps or 1
+            calls = calls + cast(call.passes_over, dtype_of(calls)) * period
         store.write(counters.iterations, calls)
 
     def _run(
@@ -245,7 +259,7 @@ class Step:
     def _merged(self, parameter: Parameter, rows: SparseRows) -> Gradient:
         backend, count = self.kernels.backend, parameter.shape[0]
         merged = sparse.merge_duplicates(backend, rows, count)
-        if parameter.rows_stand_for_dense:
+        if parameter.index in self.as_dense:
             return sparse.without_zero_rows(merged)
         return merged
 

@@ -96,3 +96,16 @@ def test_skip_needs_an_optimizer_of_this_package():
     run = Run(LossScaleOptimizer(keras.optimizers.SGD()), [np.zeros(1)])
     with pytest.raises(ValueError, match="`skip` must be None"):
         run.step([[1.0]], skip=True)
+
+
+def test_compile_adds_this_wrapper_under_mixed_float16():
+    dense = keras.layers.Dense(1, name="head", dtype="mixed_float16")
+    model = keras.Sequential([keras.Input((1,)), dense])
+    model.dtype_policy = "mixed_float16"
+    model.compile(SGD(), "mse")
+    assert type(model.optimizer) is LossScaleOptimizer
+    with pytest.warns(UserWarning, match="skipped 1 step.*head/bias"):
+        model.fit(np.full((1, 1), np.nan), np.ones((1, 1)), verbose=0)
+    assert array(model.optimizer.dynamic_scale) == 2**14
+    model.compile(keras.optimizers.SGD(), "mse")
+    assert type(model.optimizer) is keras.optimizers.LossScaleOptimizer

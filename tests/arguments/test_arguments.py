@@ -174,3 +174,12 @@ def test_keras_s_config_is_accepted():
         momentum=0.9, exclude_layers=["head"]
     ).get_config()
     assert Muon.from_config(config).momentum == 0.9
+
+
+def test_an_argument_of_adam_s_points_to_muon_s():
+    with pytest.raises(
+        ValueError, match="`momentum` for its own rule, and `adam_beta_1` for"
+    ):
+        Muon(beta_1=0.5)
+    with pytest.raises(ValueError, match="`beta_2`, pass `adam_beta_2` for"):
+        Muon(beta_2=0.5)

@@ -194,3 +194,17 @@ def test_a_dense_row_is_touched_unless_it_is_all_zero(fast_path):
     # Decay alone moves the entries whose own gradient is zero.
     assert run.updates[0][:4, 0].tolist() == [0, -0.25, -0.25, 0]
     assert np.isnan(run.weights[0][4, 17])
+
+
+@pytest.mark.parametrize("micro_batches", [None, 2])
+def test_a_masked_id_is_not_touched_in_fit(micro_batches):
+    table = keras.layers.Embedding(3, 1, "ones", mask_zero=True)
+    pooling = keras.layers.GlobalAveragePooling1D()
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), table, pooling])
+    optimizer = AdamW(
+        0.1, 1.0, lazy=True, gradient_accumulation_steps=micro_batches
+    )
+    model.compile(optimizer, lambda _, output: output)
+    x = np.array([[0, 1]] * (micro_batches or 1))
+    model.fit(x, x[:, :1], batch_size=1, verbose=0)
+    assert model.get_weights()[0].ravel() == pytest.approx([1, 0.8, 1], 1e-5)

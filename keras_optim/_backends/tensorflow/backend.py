@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Container
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,6 +32,7 @@ from keras_optim._types import Variable
 
 class TensorFlowBackend(Backend):
     is_stateless = False
+    rows_stand_for_dense = True
     fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
@@ -166,6 +168,20 @@ class TensorFlowBackend(Backend):
         # when it compiles. Three such products give float32's precision.
         (x, x_rest), (y, y_rest) = _split_for_tf32(x), _split_for_tf32(y)
         return x @ y + (x @ y_rest + x_rest @ y)
+
+    def guard_traced_writes(self, variables: Sequence[Variable]) -> None:
+        # `fit` builds the optimizer after it has traced the forward pass. A
+        # variable's first read in the graph is its value before that pass.
+        graph, first_reads = tf.compat.v1.get_default_graph(), {}
+        if tf.executing_eagerly() or not variables:
+            return
+        handles = {id(inner): id(outer) for outer, inner in graph.captures}
+        for op in reversed(graph.get_operations()):
+            if op.type == "ReadVariableOp":
+                first_reads[handles.get(id(op.inputs[0]))] = op.outputs[0]
+        for copy in map(replicas.own_copy, variables):
+            if (old := first_reads.get(id(copy.handle))) is not None:
+                copy.assign(self.finite_or(copy.read_value(), old))
 
     def is_mutable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable)

@@ -5,6 +5,7 @@ Python looks at a tensor's value only if it is on the CPU, where that is free.
 
 import functools
 import importlib.util
+import math
 from collections.abc import Container
 from typing import Any
 
@@ -168,6 +169,17 @@ class TorchBackend(Backend):
             skip = devices.any(skip)
         return gradients, skip
 
+    def finite_or(self, new: Tensor, old: Tensor) -> Tensor:
+        new = new.detach()  # `isfinite` would launch twice as many kernels.
+        return torch.where(new.abs() < math.inf, new, old)
+
+    def guard_buffers(self, module: Any) -> None:
+        for inner in module.modules():
+            is_tracking = getattr(inner, "track_running_stats", False)
+            if is_tracking and _keep not in inner._forward_pre_hooks.values():
+                inner.register_forward_pre_hook(_keep)
+                inner.register_forward_hook(_restore)
+
     def is_mutable(self, tensor: Tensor) -> bool:
         return True
 
@@ -237,6 +249,17 @@ class TorchBackend(Backend):
         if values.is_cpu:
             return total.index_add_(0, places, values)
         return total.index_put_((places.long(),), values, accumulate=True)
+
+
+def _keep(norm: Any, inputs: Any) -> None:
+    if norm.training:
+        norm._kept = torch.stack([norm.running_mean, norm.running_var])
+
+
+def _restore(norm: Any, inputs: Any, output: Any) -> None:
+    if norm.training:  # Autograd has saved them, and does not see `data`.
+        for new, old in zip((norm.running_mean, norm.running_var), norm._kept):
+            new.data.copy_(BACKEND.finite_or(new, old))
 
 
 @functools.lru_cache(maxsize=64)
