@@ -5,17 +5,15 @@ The patches come last, each with its reason.
 
 import contextlib
 import functools
-import gc
 import inspect
 import math
 import operator
 import sys
-import traceback
 from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Sequence
 from typing import Any
-from typing import NamedTuple
 
 import keras
 from keras.src.backend.common import global_state
@@ -50,6 +48,10 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         """Makes `variable` one of `self.variables`."""
         if not any(variable is v for v in self._variables):
             self._track_variable(variable)
+
+    def _disown(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            self._tracker.untrack(variable)
 
     def _track_variable(self, variable: Variable) -> None:
         # A `tf.train.Checkpoint` that has been read restores a variable as soon
@@ -128,6 +130,11 @@ def set_storage(variable: Variable, tensor: Any) -> None:
     variable._value = tensor
 
 
+def is_initialised(layer: keras.Layer) -> bool:
+    """False for one whose constructor has not got as far as Keras's."""
+    return "_layers" in vars(layer)
+
+
 def layers_of(root: keras.Layer) -> list[keras.Layer]:
     """`root` and every layer inside it."""
     return list(root._flatten_layers())
@@ -198,72 +205,6 @@ def query_and_key(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
     return layer._query_dense, layer._key_dense
 
 
-class Owners(NamedTuple):
-    """Where an optimizer's weights belong.
-
-    Attributes:
-        model: None if no model holds them all.
-        layers: All of the model's, or else those that own one of the weights.
-    """
-
-    model: keras.Layer | None = None
-    layers: Sequence[keras.Layer] = ()
-
-
-def owners_of(optimizer: Any, weights: Sequence[Variable]) -> Owners:
-    """Finds the model that holds `weights`, bare variables aside.
-
-    One that is compiled with `optimizer` wins, and then the smallest. Keras has
-    no link from a variable to its layer, so all live layers are searched.
-    """
-
-    def held(layers: Sequence[keras.Layer]) -> set[int]:
-        return {id(w) for layer in layers for w in own_weights(layer)}
-
-    def is_compiled(model: keras.Layer) -> bool:
-        compiled = unwrapped(getattr(model, "optimizer", None))
-        return any(x is optimizer for x in compiled)
-
-    def rank(model: keras.Layer) -> tuple[Any, ...]:
-        layers, outputs = layers_of(model), graph_outputs(model) or ()
-        size = len(held(layers)), len(layers), len(outputs)
-        return not is_compiled(model), size, model.name
-
-    def search() -> Owners:
-        live, wanted = _live_layers(), set(map(id, weights))
-        owners = [x for x in live if wanted & held([x])]
-        wanted &= held(owners)
-        models = [x for x in live if wanted and isinstance(x, keras.Model)]
-        if models := [x for x in models if wanted <= held(layers_of(x))]:
-            model = min(models, key=rank)
-            return Owners(model, layers_of(model))
-        return Owners(None, sorted(owners, key=lambda layer: layer.name))
-
-    found = search()
-    if not found.layers or is_compiled(found.model):
-        return found
-    del found
-    gc.collect()  # A discarded model must not count.
-    return search()
-
-
-def _live_layers() -> list[keras.Layer]:
-    def layers_in(objects: list[Any]) -> list[keras.Layer]:
-        layers = [x for x in objects if issubclass(type(x), keras.Layer)]
-        return [x for x in layers if "_layers" in vars(x)]  # It is initialised.
-
-    # `gc.freeze()` hides objects, but a model in `fit` is also on the stack.
-    callers = [
-        frame.f_locals.get("self")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_code.co_varnames[:1] == ("self",)
-    ]
-    inside = [x for caller in layers_in(callers) for x in layers_of(caller)]
-    return list(
-        {id(x): x for x in layers_in(gc.get_objects()) + inside}.values()
-    )
-
-
 def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:
     """The end of JAX's `train_step`: the logs, and the metrics' variables."""
     return model._update_metrics_variables(*arguments)
@@ -307,6 +248,23 @@ def patch_wrapper_class(subclass: type, inner_class: type) -> None:
                 object.__setattr__(self, "__class__", subclass)
 
     wrapper.__init__ = __init__
+
+
+def patch_state_trees(check: Callable[[Any, Container[str]], None]) -> None:
+    """Has `Model.set_state_tree` first call `check(optimizer, paths)`.
+
+    It loads Orbax checkpoints, and assigns by path without asking an optimizer.
+    """
+    plain = keras.Model.set_state_tree
+
+    @functools.wraps(plain)
+    def set_state_tree(self: keras.Model, state_tree: Any) -> None:
+        saved = state_tree.get("optimizer_variables", {})
+        for optimizer in unwrapped(getattr(self, "optimizer", None)):
+            check(optimizer, self._flatten_nested_dict(saved))
+        plain(self, state_tree)
+
+    keras.Model.set_state_tree = set_state_tree
 
 
 def patch_multi_set_weights(function: Callable[..., None]) -> None:

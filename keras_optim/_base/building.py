@@ -6,15 +6,20 @@ from typing import Any
 
 import keras
 
+from keras_optim._arguments import arguments
 from keras_optim._arguments import groups
 from keras_optim._arguments import recipes
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._backends.registry import registered_for
+from keras_optim._base import running_statistics
 from keras_optim._base import validation
+from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.runner import Runner
 from keras_optim._keras_internals import KerasOptimizer
+from keras_optim._keras_internals import precision
 from keras_optim._routing.route import Route
+from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
@@ -23,7 +28,7 @@ from keras_optim._tensors import dtype_of
 from keras_optim._types import Variable
 
 
-def scalar_dtype(weights: Sequence[Variable]) -> str:
+def _scalar_dtype(weights: Sequence[Variable]) -> str:
     is_wide = any(dtype_of(weight) == "float64" for weight in weights)
     return "float64" if is_wide else "float32"
 
@@ -32,16 +37,39 @@ def build(
     optimizer: KerasOptimizer,
     settings: Settings,
     counters: Counters,
+    routing: RoutingSetup,
+    file_routes: SavedRoutes | None,
+    weights: Sequence[Variable],
+) -> Runner:
+    """Routes `weights`, creates their state, and guards running statistics."""
+    arguments.check_combination(settings)
+    with precision(_scalar_dtype(weights)):
+        router = routing.router(optimizer, weights)
+        routes = routing.route(router, weights, optimizer._key_of, file_routes)
+        replicas = BACKEND.replicas(routing.model)
+        runner = _assemble(
+            optimizer, settings, counters, weights, routes, replicas
+        )
+        if runner.plan.skip_nonfinite:
+            runner.just_guarded = running_statistics.guard(router.owners.layers)
+    routing.release()
+    optimizer._mark_built(weights)
+    return runner
+
+
+def _assemble(
+    optimizer: KerasOptimizer,
+    settings: Settings,
+    counters: Counters,
     weights: Sequence[Variable],
     routes: Sequence[Route],
-    model: Any,
+    replicas: Any,
 ) -> Runner:
     """Checks everything, then adds the state to `optimizer`'s variables.
 
-    `model` is what was passed as `model=`. From here on, the options in
-    `settings` are fixed.
+    From here on, the options in `settings` are fixed.
     """
-    dtype = scalar_dtype(weights)
+    dtype = _scalar_dtype(weights)
     by_name = recipes.recipes_for(type(optimizer), settings, routes, dtype)
     parameters = [
         Parameter(i, weight, route, by_name[route.recipe])
@@ -50,7 +78,6 @@ def build(
     names = [field.name for field in dataclasses.fields(Plan)[3:]]
     options = {name: getattr(optimizer, name) for name in names}
     plan = Plan(parameters, counters, settings.clip(), **options)
-    replicas = BACKEND.replicas(model)
     plan.placement = BACKEND.placement(plan, replicas)
     kernels = BACKEND.kernels(
         plan, optimizer.fast_path, replicas, registered_for
@@ -68,3 +95,23 @@ def build(
     settings.options["groups"] = groups.resolved(optimizer.groups, weights)
     settings.is_built = True
     return Runner(kernels, settings, replicas)
+
+
+def rebuild(
+    optimizer: KerasOptimizer, old: Runner, routes: Sequence[Route]
+) -> Runner:
+    """Replaces the state of a built optimizer by fresh state for `routes`."""
+    counters, weights = (
+        old.plan.counters,
+        [p.weight for p in old.plan.parameters],
+    )
+    with precision(old.plan.dtype):
+        with BACKEND.beside(counters.iterations):
+            new = _assemble(
+                optimizer, old.settings, counters, weights, routes, old.replicas
+            )
+    optimizer._disown(old.plan.state())
+    for ours, earlier in zip(new.plan.parameters, old.plan.parameters):
+        ours.was_trainable = earlier.was_trainable
+    new.just_guarded = old.just_guarded
+    return new

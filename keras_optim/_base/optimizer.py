@@ -11,25 +11,23 @@ from keras_optim import _keras_internals as internals
 from keras_optim._arguments import arguments as declarations
 from keras_optim._arguments import groups as named_groups
 from keras_optim._arguments import recipes
-from keras_optim._arguments.arguments import Hyper
-from keras_optim._arguments.arguments import Option
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._base import averaging
 from keras_optim._base import building
 from keras_optim._base import calls
 from keras_optim._base import diagnosis
-from keras_optim._base import running_statistics
+from keras_optim._base import state_trees
 from keras_optim._base import summary
 from keras_optim._base import validation
 from keras_optim._base.handle import Handle
 from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.runner import Runner
+from keras_optim._base.shared_arguments import SharedArguments
 from keras_optim._base.skips import SkipReporter
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.route import Record
 from keras_optim._routing.router import FALLBACK
-from keras_optim._routing.router import Router
 from keras_optim._saving import configs
 from keras_optim._saving import saver
 from keras_optim._saving import wrappers
@@ -39,14 +37,12 @@ from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
-_DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
-
-class Optimizer(internals.KerasOptimizer):
+class Optimizer(SharedArguments, internals.KerasOptimizer):
     """The base class of an optimizer. `rules.register` gives it its rule.
 
     A subclass declares its rule's arguments as `Hyper` and `Option`, and
-    passes their values on by name. It also takes the arguments below, which
+    passes their values on by name. It also takes the shared arguments, which
     `docs/reference.md` describes.
 
     Attributes:
@@ -75,26 +71,6 @@ class Optimizer(internals.KerasOptimizer):
     _runner: Runner | None
     _loss_scale: LossScale | None
 
-    learning_rate = declarations.LearningRate(checks.NON_NEGATIVE)
-    weight_decay = Hyper(checks.NON_NEGATIVE, named={None: 0.0})
-    gradient_scale = Hyper(checks.FINITE, 1.0)
-    clipnorm = declarations.Clip()
-    clipvalue = declarations.Clip()
-    global_clipnorm = declarations.Clip()
-    loss_scale_factor = Option(checks.optional(checks.POSITIVE))
-    gradient_accumulation_steps = Option(checks.count_or_off(2, 2**30))
-    use_ema = Option(checks.flag, False)
-    ema_momentum = Hyper(checks.UP_TO_ONE, 0.99)
-    ema_overwrite_frequency = Option(checks.count_or_off(1))
-    ema_update_frequency = Option(checks.integer(1), 1)
-    ema_start_step = Option(checks.integer(0), 0)
-    groups = named_groups.Groups()
-    weight_decay_mode = Option(checks.one_of(*_DECAY_MODES), "decoupled")
-    skip_nonfinite = Option(checks.flag, True)
-    state_dtype = Option(checks.one_of(None, "float32", "bfloat16", "sfp8"))
-    shard_state = Option(checks.flag, False)
-    fast_path = Option(checks.one_of("auto", True, False), "auto")
-
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
         validation.check_class(type(self), Optimizer)
         if not isinstance(name, str | None):
@@ -102,7 +78,9 @@ class Optimizer(internals.KerasOptimizer):
             raise checks.invalid("name", wanted, name)
         self._keep(
             _settings=Settings(),
-            _routing=RoutingSetup(arguments.pop("model", None)),
+            _routing=RoutingSetup(
+                self._rule_name, arguments.pop("model", None)
+            ),
             _pending=saver.Pending(),
             _averaging=averaging.Averaging(),
             _runner=None,
@@ -157,41 +135,19 @@ class Optimizer(internals.KerasOptimizer):
 
         Each has `path`, `rule`, `matrices`, `learning_rate_scale` and `reason`.
         """
-        return summary.records(
-            self._built_runner("routing").plan, self._settings
-        )
+        plan = self._built_runner("routing").plan
+        return summary.records(plan, self._settings)
 
     @BACKEND.entry_point
     def build(self, variables: Sequence[Variable]) -> None:
         """Routes `variables` and creates their state."""
         if self.built:
             return
-        declarations.check_combination(self._settings)
-        weights = list(variables)
-        dtype = building.scalar_dtype(weights)
-        with BACKEND.eagerly(), internals.precision(dtype):
-            owners = self._routing.owners(self, weights)
-            routes = self._routing.route(
-                self._router(owners),
-                weights,
-                self._key_of,
-                self._pending.routes,
+        own = self._settings, self._counters(), self._routing
+        with BACKEND.eagerly():
+            self._run_with(
+                building.build(self, *own, self._pending.routes, [*variables])
             )
-            runner = building.build(
-                self,
-                self._settings,
-                self._counters(),
-                weights,
-                routes,
-                self._routing.model,
-            )
-            if self.skip_nonfinite:
-                runner.just_guarded = running_statistics.guard(owners.layers)
-            self._routing.release()
-            self._keep(_runner=runner)
-            self._averaging.runner = runner
-            self._mark_built(weights)
-            self._saver().load_pending()
 
     @BACKEND.entry_point
     def apply(
@@ -303,10 +259,8 @@ class Optimizer(internals.KerasOptimizer):
         >>> optimizer = AdamW(groups=[Group("dense", name="body")])
         >>> optimizer.set_group("body", learning_rate_scale=0.1)
         """
-        values = (learning_rate_scale, weight_decay)
-        named_groups.set_rates(
-            self._settings, name, dict(zip(RATE_FIELDS, values))
-        )
+        fields = dict(zip(RATE_FIELDS, (learning_rate_scale, weight_decay)))
+        named_groups.set_rates(self._settings, name, fields)
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
         """Holds the averages in the model; the weights come back bit for bit.
@@ -364,8 +318,7 @@ class Optimizer(internals.KerasOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments, and the resolved routing once there is one."""
-        router = self._router(self._routing.owners(self, ()))
-        routing = self._routing.saved(router, self._key_of, self._plan())
+        routing = self._routing.saved(self, self._plan())
         settings, weights = self._settings, self._routing.weights()
         config = configs.write(self, settings, routing, weights)
         return config | named_groups.base_rate_config(settings)
@@ -390,6 +343,10 @@ class Optimizer(internals.KerasOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state now, or keeps it until the optimizer is built."""
+        if (old := self._runner) and not self._settings.is_traced:
+            if routes := self._routing.rerouted(old.plan, store):
+                with BACKEND.eagerly():
+                    self._run_with(building.rebuild(self, old, routes))
         self._saver().load(store)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -448,6 +405,12 @@ class Optimizer(internals.KerasOptimizer):
         finally:
             self._keep(_loss_scale=None)
 
+    def _run_with(self, runner: Runner) -> None:
+        self._keep(_runner=runner)
+        self._averaging.runner = runner
+        with internals.precision(runner.plan.dtype):
+            self._saver().load_pending()
+
     def _built_runner(self, what: str) -> Runner:
         if self._runner is None:
             raise calls.not_built(what)
@@ -466,9 +429,6 @@ class Optimizer(internals.KerasOptimizer):
         groups = self._settings.options["groups"]
         return [self._rule_name, FALLBACK, *(g.rule for g in groups if g.rule)]
 
-    def _router(self, owners: internals.Owners) -> Router:
-        return self._routing.router(self, self._rule_name, owners)
-
     def _averages(self) -> bool:
         return averaging.is_enabled(self.use_ema, self._rule_names())
 
@@ -481,3 +441,4 @@ class Optimizer(internals.KerasOptimizer):
 
 Optimizer._shared_arguments = frozenset(declarations.declared(Optimizer))
 wrappers.install(Optimizer, Optimizer._plan)
+state_trees.install(Optimizer)

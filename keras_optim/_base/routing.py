@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_optim import _checks as checks
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._base import validation
+from keras_optim._routing.owners import Owners
+from keras_optim._routing.owners import owners_of
 from keras_optim._routing.route import Route
 from keras_optim._routing.router import Router
+from keras_optim._routing.router import keeping_rules
 from keras_optim._routing.selection import Candidates
 from keras_optim._routing.selection import Selection
+from keras_optim._saving.checkpoint import MANIFEST
+from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.configs import RoutingConfig
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.plan import Plan
@@ -28,6 +34,7 @@ class RoutingSetup:
     """What routing goes by, apart from the declared arguments.
 
     Attributes:
+        rule: The name of the optimizer's own.
         model: The argument of that name, until build.
         had_model: Whether this or the saved optimizer was given one.
         undecayed: The weights that `exclude_from_weight_decay` has named.
@@ -35,11 +42,11 @@ class RoutingSetup:
         fingerprint: That of the arguments that the routing went by.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, rule: str, model: Any) -> None:
         if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
             raise checks.invalid("model", "a Keras model or layer", model)
         self.model, self.had_model = model, model is not None
-        self.undecayed = Selection()
+        self.rule, self.undecayed = rule, Selection()
         self.config_routes: SavedRoutes | None = None
         self.fingerprint = ""
 
@@ -57,21 +64,14 @@ class RoutingSetup:
             old.patterns + new.patterns, old.objects + new.objects, old.paths
         )
 
-    def owners(
-        self, optimizer: Any, weights: Sequence[Variable]
-    ) -> internals.Owners:
-        """The given model with its layers, or else what holds `weights`."""
-        if (model := BACKEND.unwrap(self.model)) is not None:
-            return internals.Owners(model, internals.layers_of(model))
-        if not weights:
-            return internals.Owners()
-        return internals.owners_of(optimizer, weights)
-
-    def router(
-        self, optimizer: Any, rule: str, owners: internals.Owners
-    ) -> Router:
+    def router(self, optimizer: Any, weights: Sequence[Variable]) -> Router:
+        """It goes by the given model, or else by what holds `weights`."""
+        if (model := BACKEND.unwrap(self.model)) is None:
+            owners = owners_of(optimizer, weights)
+        else:
+            owners = Owners(model, internals.layers_of(model))
         return Router(
-            rule,
+            self.rule,
             optimizer.groups,
             self.undecayed,
             optimizer.exclude_layers,
@@ -95,6 +95,9 @@ class RoutingSetup:
             if routes := saved.reuse(self.fingerprint, candidates.named):
                 return routes
         routes = router.route(candidates)
+        if file_routes:
+            stored = file_routes.reuse(self.fingerprint, candidates.named)
+            routes = keeping_rules(routes, stored)
         if self.had_model and router.owners.model is None:
             if any(route.view.input_axes for route in routes):
                 warnings.warn(
@@ -104,6 +107,16 @@ class RoutingSetup:
                     stacklevel=2,
                 )
         return routes
+
+    def rerouted(self, plan: Plan, store: Any) -> list[Route] | None:
+        """The routes under which a file's state fits, if not the plan's own."""
+        if MANIFEST not in store.keys():
+            return None
+        saved = Checkpoint.parse({MANIFEST: np.asarray(store[MANIFEST])}).routes
+        ours = SavedRoutes.of(plan, self.fingerprint)
+        stored = saved and saved.reuse(self.fingerprint, ours.named)
+        routes = keeping_rules(ours.routes, stored or None)
+        return None if routes == ours.routes else routes
 
     def release(self) -> None:
         """Drops what only `build` needs, so that no model is kept alive."""
@@ -115,14 +128,14 @@ class RoutingSetup:
         model = BACKEND.unwrap(self.model)
         return [] if model is None else model.trainable_variables
 
-    def saved(
-        self, router: Router, key_of: KeyOf, plan: Plan | None
-    ) -> RoutingConfig:
+    def saved(self, optimizer: Any, plan: Plan | None) -> RoutingConfig:
         """What a config holds. `plan` is None before build."""
         if plan is not None:
             routes: SavedRoutes | None = SavedRoutes.of(plan, self.fingerprint)
         elif weights := self.weights():
-            routes = _preview(router, _candidates(router, weights, key_of))
+            router = self.router(optimizer, weights)
+            candidates = _candidates(router, weights, optimizer._key_of)
+            routes = _preview(router, candidates)
         else:
             routes = self.config_routes
         return RoutingConfig(self.undecayed, self.had_model, routes)

@@ -11,6 +11,7 @@ from keras_optim._routing import by_module
 from keras_optim._routing import by_name
 from keras_optim._routing import heads
 from keras_optim._routing import roles
+from keras_optim._routing.owners import Owners
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Named
 from keras_optim._routing.roles import Role
@@ -19,9 +20,7 @@ from keras_optim._types import Variable
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 
 
-def classify(
-    owners: internals.Owners, weights: Sequence[Variable]
-) -> list[Role]:
+def classify(owners: Owners, weights: Sequence[Variable]) -> list[Role]:
     """Each weight's role, heads aside. Those of unknown layers go by name."""
     layer_of = {
         id(weight): layer
@@ -48,7 +47,7 @@ def classify(
 
 
 def with_heads(
-    owners: internals.Owners, weights: Sequence[Variable], found: Sequence[Role]
+    owners: Owners, weights: Sequence[Variable], found: Sequence[Role]
 ) -> list[Role]:
     """The roles `found`, with the output heads set apart."""
     wrappers = _torch_wrappers(owners)
@@ -67,7 +66,7 @@ def with_heads(
     ]
 
 
-def _torch_wrappers(owners: internals.Owners) -> list[keras.Layer]:
+def _torch_wrappers(owners: Owners) -> list[keras.Layer]:
     wrapper = layers.TorchModuleWrapper
     return [x for x in owners.layers if isinstance(x, wrapper)]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.view import MatrixView
-from keras_optim._keras_internals import Owners
 from keras_optim._routing import by_layer
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.group import Group
+from keras_optim._routing.owners import Owners
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Named
 from keras_optim._routing.roles import Role
@@ -25,6 +25,7 @@ from keras_optim._routing.selection import Selection
 FALLBACK = "adamw"
 """What an optimizer for matrices uses for every other weight."""
 
+_RULE_BY_GROUP, _AXES_BY_GROUP = "set by a Group", "axes set by a Group"
 _MATRIX_FIELDS = ("input_axes", "batch_axes", "splits")
 
 
@@ -135,7 +136,7 @@ class Router:
             is_table = role.kind is Kind.TABLE and self.tables_are_matrices
             if not (role.kind is Kind.MATRIX or is_table or has_axes):
                 rule = FALLBACK
-            reason = "axes set by a Group" if has_axes else role.reason
+            reason = _AXES_BY_GROUP if has_axes else role.reason
             decay = 0.0 if role.kind is Kind.VECTOR else None
         if "rule" in fields:
             if not (
@@ -160,6 +161,30 @@ class Router:
         )
 
 
+def keeping_rules(
+    routes: Sequence[Route], saved: Sequence[Route] | None
+) -> list[Route]:
+    """`routes`, with the `saved` rule and axes where no `Group` chose them.
+
+    A weight's role depends on how much of the model could be seen, and saved
+    state only suits the role that it was made for.
+    """
+
+    def kept(new: Route, old: Route) -> Route:
+        is_chosen = {new.reason, old.reason} & {_RULE_BY_GROUP, _AXES_BY_GROUP}
+        is_same = (new.rule, new.view.input_axes) == (
+            old.rule,
+            old.view.input_axes,
+        )
+        if is_chosen or is_same:
+            return new
+        return dataclasses.replace(
+            new, rule=old.rule, view=old.view, reason=old.reason
+        )
+
+    return list(map(kept, routes, saved or routes))
+
+
 def _add_group(fields: dict[str, Any], group: Group, place: int) -> None:
     """Lets a group override what earlier ones have said of a weight."""
     given = group._fixed_fields()
@@ -168,7 +193,7 @@ def _add_group(fields: dict[str, Any], group: Group, place: int) -> None:
     if "weight_decay" in group.options:
         given = {"weight_decay": None} | given
     if group.rule:
-        given["reason"] = "set by a Group"
+        given["reason"] = _RULE_BY_GROUP
     fields |= given
     for field, key in zip(RATE_FIELDS, ("rate_groups", "decay_groups")):
         earlier = [] if field in given else fields.get(key, [])

@@ -97,14 +97,14 @@ def test_a_file_s_routing_does_not_replace_another_selection():
 
 
 @pytest.mark.parametrize("match", ["body", lambda v: "body" in v.path])
-def test_a_match_of_only_frozen_weights_needs_the_model(match):
+def test_a_match_of_only_frozen_weights_is_no_error_in_a_model(match):
     body = keras.layers.Dense(2, name="body", trainable=False)
     model = keras.Sequential([keras.Input((2,)), body, keras.layers.Dense(1)])
     groups = [Group(match, learning_rate_scale=0.1)]
-    optimizer = SGD(model=model, groups=groups)
+    optimizer = SGD(groups=groups)
     optimizer.build(model.trainable_variables)
     assert [r.learning_rate_scale for r in optimizer.routing] == [1, 1]
     with pytest.raises(
         ValueError, match="pass the layer|no trainable variable"
     ):
-        SGD(groups=groups).build(model.trainable_variables)
+        SGD(groups=groups).build([keras.Variable(1.0)])

@@ -1,0 +1,49 @@
+"""Refuses a state tree, such as Orbax's, that was saved under other routing.
+
+A tree holds no routing, and Keras assigns whatever names match. Muon's momentum
+would pass for Adam's, beside a second moment of zero.
+"""
+
+from collections.abc import Container
+from typing import Any
+
+from keras_optim import _keras_internals as internals
+from keras_optim._contracts.rule import RULES
+from keras_optim._state.plan import Plan
+
+
+def install(base: Any) -> None:
+    """Checks the trees of models whose optimizer is an instance of `base`."""
+
+    def check(optimizer: Any, paths: Container[str]) -> None:
+        if isinstance(optimizer, base):
+            handle = optimizer._handle()
+            _check(handle.rule_name, handle.plan, paths)
+
+    internals.patch_state_trees(check)
+
+
+def _check(rule: str, plan: Plan | None, paths: Container[str]) -> None:
+    """`paths` are those of the tree's optimizer variables."""
+    if plan is None or RULES[rule].scope != "matrix":
+        return
+    # Which of these slots a weight has tells its rule.
+    telling = {"momentum", "velocity"} | {
+        format_.key
+        for p in plan.parameters
+        for name, format_ in p.formats.items()
+        if p.route.rule == rule and name not in p.rule.optional_slots
+    }
+    misfits = []
+    for p in (p for p in plan.parameters if "momentum" in p.state):
+        prefix = p.state["momentum"].path.removesuffix("momentum")
+        saved = {key for key in telling if prefix + key in paths}
+        if saved and saved != telling & p.state.keys():
+            misfits.append(f"'{p.route.path}' (now {p.route.rule!r})")
+    if misfits:
+        raise ValueError(
+            "Nothing was loaded: the checkpoint holds the state of another "
+            f"rule for {', '.join(misfits)}. To resume, give each its saved "
+            "rule with `groups=[Group(path, rule=...)]`. To load the model "
+            "alone, load before `compile`."
+        )
