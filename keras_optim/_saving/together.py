@@ -8,6 +8,7 @@ import keras
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
+from keras_optim._saving import atomic
 
 
 def save_checkpoint(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -16,6 +17,7 @@ def save_checkpoint(model: keras.Model, path: str | os.PathLike[str]) -> None:
     Every process has to call it, as sharded state is gathered tensor by tensor.
     The first process's file takes the place of `path` once all have finished.
     Each of the others writes a copy to its temporary folder, and removes it.
+    The next save removes the draft that a killed process has left.
 
     Args:
         model: A built model.
@@ -34,10 +36,8 @@ def save_checkpoint(model: keras.Model, path: str | os.PathLike[str]) -> None:
             "path", "a name in `.keras` or `.weights.h5`", path
         )
     target, is_first = pathlib.Path(path).resolve(), BACKEND.is_first_process()
-    with tempfile.TemporaryDirectory(
-        dir=target.parent if is_first else None
-    ) as folder:
-        draft = pathlib.Path(folder, name)
+    parent = target.parent if is_first else pathlib.Path(tempfile.gettempdir())
+    with atomic.drafting(parent, name) as draft:
         (model.save if name.endswith(".keras") else model.save_weights)(draft)
         BACKEND.await_all()
         if is_first:
