@@ -1,10 +1,12 @@
 """The weights to evaluate with, outside a step."""
 
 import contextlib
+import zlib
 from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Mapping
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -17,6 +19,7 @@ from keras_optim._contracts.store import Store
 from keras_optim._keras_internals import precision
 from keras_optim._state import formats
 from keras_optim._state.keys import AVERAGE
+from keras_optim._state.keys import HAS_AVERAGE
 from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -40,14 +43,12 @@ class Averaging:
 
     Attributes:
         runner: The optimizer's, once it is built. Until then nothing moves.
-        is_swapped: Whether the model holds the averages now.
-        training_weights: By index, those that `fit` replaces with averages.
+        is_swapped: Whether `averaged_weights()` is open.
     """
 
     def __init__(self) -> None:
         self.runner: Runner | None = None
         self.is_swapped = False
-        self.training_weights: dict[int, np.ndarray] = {}
 
     def check_can_step(self) -> None:
         if self.is_swapped:
@@ -85,37 +86,19 @@ class Averaging:
     def variables_to_swap(self) -> list[Variable]:
         """Each weight's average, for Keras's `SwapEMAWeights`."""
         parameters = self.runner.plan.parameters if self.runner else []
-        for parameter in parameters:
-            _refresh(BACKEND.store(), parameter)
-        return [parameter.state[AVERAGE] for parameter in parameters]
+        return [_to_swap(BACKEND.store(), p) for p in parameters]
 
     def move(self, to_evaluation: bool) -> None:
-        """Moves the weights of rules that record which point they hold."""
-        if (runner := self.runner) and not runner.plan.use_ema:
-            with precision(runner.plan.dtype):
-                _move(
-                    BACKEND.store(), runner.plan, runner.values(), to_evaluation
-                )
-
-    def keep_training_weights(self) -> None:
-        """Under `use_ema`, copies the weights before `fit` may replace them."""
-        if self.runner is not None and self.runner.plan.use_ema:
-            self.training_weights = {
-                p.index: np.array(to_numpy(p.weight)) for p in self._unfrozen()
-            }
-
-    def restore_training_weights(self) -> None:
-        """Puts those copies back, where the model still holds the average."""
-        kept, self.training_weights = self.training_weights, {}
-        store = BACKEND.store()
-        for p in self._unfrozen() if kept else ():
-            mean = cast(store.read(p.state[AVERAGE]), p.dtype)
-            if p.index in kept and ops.all(store.read(p.weight) == mean):
-                BACKEND.assign(p.weight, kept[p.index])
-
-    def _unfrozen(self) -> list[Parameter]:
-        parameters = self.runner.plan.parameters if self.runner else []
-        return [p for p in parameters if not p.is_frozen]
+        """Moves the weights to either point. The state records at which."""
+        if self.runner is None:
+            return
+        plan, store = self.runner.plan, BACKEND.store()
+        with precision(plan.dtype):
+            if not plan.use_ema:
+                _move(store, plan, self.runner.values(), to_evaluation)
+                return
+            for p in plan.parameters:
+                (_to_average if to_evaluation else _to_training)(store, p)
 
 
 def is_enabled(use_ema: bool, rule_names: Iterable[str]) -> bool:
@@ -158,11 +141,55 @@ def _overwrite(store: Store, parameter: Parameter) -> None:
         parameter.write(store, formats.encode_weight(weight, parameter.dtype))
 
 
-def _refresh(store: Store, parameter: Parameter) -> None:
-    """Copies the weight, if it is frozen or has no average yet."""
+def _to_swap(store: Store, parameter: Parameter) -> Variable:
+    """A variable with the average, or the weight if that is all there is."""
     value_of = formats.decode_weight if parameter.is_frozen else average.current
-    value = value_of(_stored(store, parameter))
-    store.write(parameter.state[AVERAGE], ops.copy(value))
+    value = ops.copy(value_of(_stored(store, parameter)))
+    if _flag(store, parameter) < 0:  # The average's variable is in use.
+        return keras.Variable(value, trainable=False, name=AVERAGE)
+    store.write(parameter.state[AVERAGE], value)
+    return parameter.state[AVERAGE]
+
+
+def _to_average(store: Store, parameter: Parameter) -> None:
+    """Exchanges the weight and its average, so that any checkpoint has both.
+
+    The flag is then negative, which everything else takes for "the average is
+    the weight". So a step that comes first goes on from there, as in Keras.
+    """
+    is_moved = not (parameter.is_frozen or parameter.is_overwritten)
+    if is_moved and _flag(store, parameter) > 0:
+        _exchange(store, parameter)
+        BACKEND.assign(parameter.state[HAS_AVERAGE], _checksum(parameter))
+
+
+def _to_training(store: Store, parameter: Parameter) -> None:
+    """Undoes `_to_average`, unless the weight has been set or frozen since."""
+    if (flag := _flag(store, parameter)) < 0:
+        is_intact = not parameter.is_frozen and flag == _checksum(parameter)
+        if is_intact:
+            _exchange(store, parameter)
+        BACKEND.assign(parameter.state[HAS_AVERAGE], int(is_intact))
+
+
+def _exchange(store: Store, parameter: Parameter) -> None:
+    """A 16-bit weight's remainder makes this exact in both directions."""
+    stored = _stored(store, parameter)
+    weight, other = map(
+        ops.copy, (formats.decode_weight(stored), stored[AVERAGE])
+    )
+    new = formats.encode_weight(other, parameter.dtype)
+    parameter.write(store, new | {AVERAGE: weight})
+
+
+def _flag(store: Store, parameter: Parameter) -> int:
+    return int(to_numpy(store.read(parameter.state[HAS_AVERAGE])))
+
+
+def _checksum(parameter: Parameter) -> int:
+    """A negative int32 that is the same on every backend."""
+    values = np.ascontiguousarray(BACKEND.to_host(parameter.weight))
+    return -1 - zlib.crc32(values.reshape(-1).view("uint8").data) // 2
 
 
 def _move(
@@ -179,6 +206,11 @@ def _move(
         for p in plan.parameters:
             if p.recipe is recipe and not p.is_frozen:
                 weight = point(*_as_rule_sees(store, p, plan, values))
+                weight = (
+                    Update(p, plan).constrained(weight)
+                    if to_evaluation
+                    else weight
+                )
                 p.write(store, formats.encode_weight(weight, p.dtype))
         BACKEND.assign(flag, float(to_evaluation))
 
@@ -192,7 +224,10 @@ def _evaluation_point(
     if plan.use_ema:
         return average.current(_stored(store, parameter))
     seen = _as_rule_sees(store, parameter, plan, values)
-    return parameter.rule.evaluation_weight(*seen)
+    point = parameter.rule.evaluation_weight(*seen)
+    if type(parameter.rule).evaluation_weight is Rule.evaluation_weight:
+        return point
+    return Update(parameter, plan).constrained(point)
 
 
 def _as_rule_sees(

@@ -1,6 +1,7 @@
 """What an update rule is, and the table of rules by name."""
 
 import dataclasses
+from collections.abc import Callable
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
@@ -190,6 +191,19 @@ class Rule:
         """Adjusts the weight after the step and the decay."""
         return weight
 
+    def constrain(
+        self,
+        weight: Tensor,
+        state: State,
+        hyper: Hypers,
+        constraint: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor, State]:
+        """Applies the weight's constraint, if it has one, after `project`.
+
+        Override it if the state holds other values of the weight.
+        """
+        return constraint(weight), state
+
     def evaluation_weight(
         self, weight: Tensor, state: State, hyper: Hypers
     ) -> Tensor:
@@ -199,7 +213,7 @@ class Rule:
     def training_weight(
         self, weight: Tensor, state: State, hyper: Hypers
     ) -> Tensor:
-        """The way back from `evaluation_weight`.
+        """The inverse of `evaluation_weight`.
 
         `callbacks.AveragedWeights` leaves that point in the model only if the
         clock has an entry `at_evaluation`. It sets that to 1 meanwhile, so that

@@ -3,6 +3,7 @@
 The model holds y, between the iterate z and its average x.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -89,6 +90,20 @@ class ScheduleFreeRule(rules.Rule):
             + (1 - hyper.beta_1 * (1 - c)) * (z - iterate)
         )
         return step, {"iterate": iterate, "velocity": v}
+
+    def constrain(
+        self,
+        weight: Tensor,
+        state: State,
+        hyper: Hypers,
+        constraint: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor, State]:
+        # x and y are means of the iterates, so it is z that has to be held. y
+        # follows by z's share in it.
+        z = constraint(state["iterate"])
+        share = 1 - hyper.beta_1 * (1 - hyper.c)
+        y = weight + share * (z - state["iterate"])
+        return constraint(y), state | {"iterate": z}
 
     def evaluation_weight(
         self, weight: Tensor, state: State, hyper: Hypers

@@ -9,6 +9,8 @@ ACCUMULATOR = "accumulated_gradient"
 TOUCHED = "accumulated_rows"
 AVERAGE = "average"
 HAS_AVERAGE = "has_average"
+"""1 once there is an average. While it is negative, the weight and the average
+have changed places, and it holds a checksum of the weight."""
 HAS_STARTED = "has_started"
 
 SCALE = ".scale"

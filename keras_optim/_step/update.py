@@ -62,7 +62,11 @@ class Update(Pass):
         )
         moved = self.moved(weight, step, state, hyper)
         self.check_shape("step", moved, weight)
-        moved = self.constrained(sparse.where_touched(gradient, moved, weight))
+        moved = sparse.where_touched(gradient, moved, weight)
+        if parameter.constraint is not None:
+            moved, state = parameter.rule.constrain(
+                moved, state, hyper, self.constrained
+            )
         return (
             self.encoded(stored, state, gradient, scalars)
             | self.stored_weight(stored, moved, scalars)

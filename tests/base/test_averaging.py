@@ -1,8 +1,11 @@
+import keras
 import numpy as np
 import pytest
 
 from keras_optim import SGD
+from keras_optim import ScheduleFreeAdamW
 from tests.helpers import Run
+from tests.helpers import assert_close
 from tests.helpers import normal
 
 
@@ -66,6 +69,30 @@ def test_weights_come_back_bit_for_bit_even_after_an_error(dtype):
         assert run.snapshot() != before
         raise KeyError
     assert run.snapshot() == before
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_schedule_free_averages_constrained_iterates(start, fast_path):
+    """The loss is (w + 1) ** 2, and the weight must not be negative."""
+    optimizer = ScheduleFreeAdamW(0.3, fast_path=fast_path)
+    run = Run(optimizer, [[start]], constraint=keras.constraints.NonNeg())
+    x, z, v = start, start, 0
+    for t in range(1, 41):
+        run.step([2 * (run.weights[0] + 1)])
+        g = 2 * (0.9 * x + 0.1 * z + 1)
+        v = 0.999 * v + 0.001 * g * g
+        z = max(0, z - 0.3 * g / np.sqrt(v / (1 - 0.999**t)))
+        x += (z - x) / t
+    assert x < 0.04
+    assert average_of(run) == pytest.approx(x, rel=1e-3, abs=1e-7)
+
+
+def test_schedule_free_evaluates_within_a_constraint_that_is_not_convex():
+    unit = keras.constraints.UnitNorm()
+    run = Run(ScheduleFreeAdamW(0.5), normal([(3, 2)], 0), constraint=unit)
+    run.steps(normal([(3, 2)], seed) for seed in range(1, 5))
+    with run.optimizer.averaged_weights():
+        assert_close([np.linalg.norm(run.weights[0], axis=0)], [np.ones(2)])
 
 
 def test_averaged_weights_needs_an_average():
