@@ -5,6 +5,7 @@
 
 import json
 import warnings
+from collections.abc import Container
 from collections.abc import Sequence
 from typing import Any
 from typing import NamedTuple
@@ -135,9 +136,20 @@ class Checkpoint:
                 "get another rule here start fresh."
             )
 
-    def pair(self, plan: Plan) -> list[Saved]:
-        """The saved state that each weight can use."""
-        return self._usable(plan, self._found(plan))
+    def pair(self, plan: Plan, merged: Container[Parameter]) -> list[Saved]:
+        """The saved state that each weight can use.
+
+        `merged` has LoRA's factors, which the file does not hold.
+        """
+        found = self._found(plan)
+        if any(x.parameter in merged and x.arrays for x in found):
+            self.notes.append(
+                "Keras has merged LoRA's adapters into their layers, so the "
+                "new adapters start with fresh state."
+            )
+        return self._usable(
+            plan, [x for x in found if x.parameter not in merged]
+        )
 
     def counters(self, micro_batches: int) -> dict[str, Any]:
         """Their values. Without its sums, an update has to start over."""

@@ -18,10 +18,10 @@ from keras_optim._arguments.settings import is_off
 from keras_optim._backends import BACKEND
 from keras_optim._saving import assignments
 from keras_optim._saving import checkpoint
+from keras_optim._saving import lora
 from keras_optim._saving import restoring
 from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import Checkpoint
-from keras_optim._saving.checkpoint import Saved
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state import keys
@@ -108,7 +108,7 @@ class Saver:
         else:
             return
         with BACKEND.eagerly():
-            self._load(saved)
+            self._load(saved, is_file=True)
             self.pending.extras = extras if saved.arrays else []
             self.load_extras()
 
@@ -129,7 +129,7 @@ class Saver:
         is_whole = len(variables) - len(arrays) in (0, len(Statistics._fields))
         if not (is_whole and misfit is None) and theirs.fits(self.plan):
             theirs.is_announced = False
-            self._load(theirs)
+            self._load(theirs, is_file=False)
         elif misfit or len(arrays) > len(variables):
             where = misfit and (
                 f" '{misfit[0].path}' has the shape {shape_of(misfit[0])}, and "
@@ -161,10 +161,11 @@ class Saver:
         if saved is not None:
             micro_batches = self._setup().micro_batches
             before = saved.counters(micro_batches)
-            self._restore(saved, saved.pair(self.plan))
+            self._restore(saved, is_file=True)
             if (after := saved.counters(micro_batches)) != before:
                 self._set_counters(after)
         self._watch()
+        lora.keep_learning(self.optimizer, self.plan)
         if saved is not None:
             saved.announce()
 
@@ -188,13 +189,13 @@ class Saver:
         for variable, value in zip(extras, saved):
             BACKEND.assign(variable, value)
 
-    def _load(self, saved: Checkpoint) -> None:
+    def _load(self, saved: Checkpoint, is_file: bool) -> None:
         settings = self.settings
         saved.adapt(self._setup(), self.rule_names, self.optimizer.built)
         if self.plan is None:
             self.pending.checkpoint = saved
         else:
-            self._restore(saved, saved.pair(self.plan))
+            self._restore(saved, is_file)
         self._set_counters(saved.counters(self._setup().micro_batches))
         self._take_over(saved.assigned)
         if saved.run is not None and runs.RATE in saved.assigned:
@@ -209,9 +210,11 @@ class Saver:
         if self.plan is not None:
             assignments.ClockKeeper(self.plan)
 
-    def _restore(self, saved: Checkpoint, paired: list[Saved]) -> None:
+    def _restore(self, saved: Checkpoint, is_file: bool) -> None:
         assert self.plan is not None
         plan = self.plan
+        merged = lora.factors(self.optimizer, plan) if is_file else []
+        paired = saved.pair(plan, set(merged))
         apart = restoring.on_other_clocks(plan, paired)
         if apart and self.settings.is_traced:
             paired = [x._replace(clock={}).without_slots() for x in paired]
