@@ -79,7 +79,7 @@ def main() -> None:
     )
     logits = backbone.token_embedding(backbone.output, reverse=True)
     model = keras.Model(backbone.input, logits)
-    optimizer = keras_optim.Muon(2e-4, model=model, state_dtype="sfp8")
+    optimizer = keras_optim.Muon(2e-4, state_dtype="sfp8")
     model.compile(
         optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     )

@@ -54,10 +54,8 @@ def main() -> None:
     model(ids[:1])
     use_sparse_gradients(model)
     tables = Group("*_table", rule="rowwise_adagrad", learning_rate_scale=30)
-    # Without `model=`, the last Dense would be taken for a head.
     optimizer = Muon(
         3e-3,
-        model=model,
         groups=[tables],
         use_ema=True,
         ema_update_frequency=10,

@@ -7,6 +7,8 @@ The functions take the state of one block. Its `velocity`, and in SOAP its
 from collections.abc import Callable
 from typing import TypeAlias
 
+import keras
+import numpy as np
 from keras import ops
 
 from keras_optim import rules
@@ -16,6 +18,7 @@ from keras_optim.rules import State
 from keras_optim.rules import Tensor
 
 _SIDES = ("left", "right")
+_PRIME = 46337  # Its square fits into an int32.
 
 BlockUpdate: TypeAlias = Callable[[State], tuple[Tensor, State]]
 
@@ -98,9 +101,33 @@ def _first_bases(state: State) -> State:
     }
     for side in _SIDES:
         if f"{side}_factor" in state:
-            vectors = ops.eigh(_conditioned(state[f"{side}_factor"]))[1]
-            new[f"{side}_basis"] = ops.flip(vectors, axis=2)
+            new[f"{side}_basis"] = _eigenvectors(state[f"{side}_factor"])
     return new
+
+
+def _eigenvectors(factor: Tensor) -> Tensor:
+    """In falling order, with a definite basis of the null space.
+
+    There, rounding decides what a solver returns. So fixed vectors take those
+    places, and QR makes them orthogonal to the others.
+    """
+    values, vectors = ops.eigh(_conditioned(factor))
+    values, vectors = ops.flip(values, axis=1), ops.flip(vectors, axis=2)
+    dtype = keras.backend.standardize_dtype(vectors.dtype)
+    noise = 4 * factor.shape[1] ** 0.5 * float(np.finfo(dtype).eps)
+    is_null = values < noise * values[:, :1]
+    fixed = ops.cast(_generic_matrix(factor.shape[1]), dtype)
+    return ops.qr(ops.where(is_null[:, None, :], fixed, vectors))[0]
+
+
+def _generic_matrix(n: int) -> Tensor:
+    """Integers that look random, and are the same on every backend."""
+    index = ops.arange(n, dtype="int32")
+    rows, columns = index[:, None], index[None, :]
+    x = (7919 * rows + 6007 * columns + 1) % _PRIME
+    for addend in (rows, columns, 0):
+        x = (x * x + addend) % _PRIME
+    return x - _PRIME // 2
 
 
 def _refreshed(state: State) -> State:

@@ -120,8 +120,8 @@ class Muon(rules.Optimizer):
         nesterov: Whether to use Nesterov's momentum.
         rms_rate: The update's root mean square under `scale="match_rms"`.
             `None` leaves the orthogonal matrix unscaled.
-        model: The model to be trained. Its layers settle what names and
-            shapes cannot, such as several heads or none. It is never saved.
+        model: The model whose layers and heads decide the routing. By default
+            it is found from the weights at build. It is never saved.
         scale: `"match_rms"`, `"original"` for `sqrt(max(1, out / in))`, or
             `"spectral"` for `sqrt(out / in)`.
         ns_coefficients: `"classic"`, `"polar_express"`, or one `(a, b, c)`
