@@ -100,6 +100,24 @@ def test_equals_one_device(
         assert_close(resumed["updates"], truth["everything"]["updates"], 1e-3)
 
 
+@on("jax")
+def test_a_mesh_with_explicit_axes():
+    processes.run("-m", "integration_tests.explicit_mesh")
+
+
+@on("torch")
+def test_two_ranks_keep_the_gpu_s_kernels():
+    (port,) = processes.free_ports(1)
+    settings = environment(1) | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+    }
+    processes.run_together(
+        (["-m", "integration_tests.gpu_ranks", rank, port], settings)
+        for rank in range(2)
+    )
+
+
 def test_four_devices_share_the_work_and_skip_together():
     ports = processes.free_ports(4) if BACKEND == "torch" else []
     processes.run_together(

@@ -75,9 +75,11 @@ def to_sfp(
     x: Tensor, noise: Noise, root: bool, by_row: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns codes and scales for float32 `x`, or for its square root."""
-    x = ops.sqrt(x) if root else x
     axes = tuple(range(by_row, len(x.shape)))
-    scale = scale_for(ops.max(x if root else ops.abs(x), axis=axes))
+    peak = ops.max(x if root else ops.abs(x), axis=axes)
+    if root:
+        x, peak = ops.sqrt(x), ops.sqrt(peak)
+    scale = scale_for(peak)
     bits = view(x * per_row(1 / scale, x), "int32")
     magnitude = bits & codes.MAGNITUDE_MASK
     position = codes.position(magnitude) + noise.values()

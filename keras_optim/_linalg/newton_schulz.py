@@ -32,6 +32,9 @@ MIN_SYMMETRIC_SIDE = 512
 """Below this, too few tiles lie off the diagonal for a triangle to gain."""
 
 
+_BLOCK_ROWS = 4
+
+
 class WrongResult(Exception):
     """A kernel does not compute what it stands for."""
 
@@ -82,8 +85,39 @@ class Products:
         shift: float = 0.0,
     ) -> Tensor:
         """`general` for a symmetric result, plus `shift` on the diagonal."""
-        result = (self.registered or self.general)(x, y, z, alpha, beta)
+        product = self.registered or self.general
+        if self.registered is None and self.gains_from_block_rows(x):
+            product = self.by_block_rows
+        result = product(x, y, z, alpha, beta)
         return self.shifted(result, shift) if shift else result
+
+    def gains_from_block_rows(self, x: Tensor) -> bool:
+        """A backend says yes only where that has been measured."""
+        return False
+
+    def by_block_rows(
+        self,
+        x: Tensor,
+        y: Tensor | None,
+        z: Tensor | None,
+        alpha: float,
+        beta: float,
+    ) -> Tensor:
+        """Computes each block row only up to the diagonal, and mirrors it."""
+        side, square = shape_of(x)[1], None
+        height = -(-side // (16 * _BLOCK_ROWS)) * 16
+        for start in range(0, side, height):
+            end = min(start + height, side)
+            right = transpose(x[:, :end]) if y is None else y[:, :, :end]
+            addend = None if z is None else z[:, start:end, :end]
+            row = self.general(x[:, start:end], right, addend, alpha, beta)
+            if square is not None:
+                above = ops.concatenate(
+                    [square, transpose(row[:, :, :start])], 2
+                )
+                row = ops.concatenate([above, row], 1)
+            square = row
+        return square
 
     def matmul(self, x: Tensor, y: Tensor | None) -> Tensor:
         """The product in the compute dtype."""

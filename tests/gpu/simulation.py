@@ -12,6 +12,8 @@ import sys
 
 from benchmarks.steppers import device_name
 from keras_optim._backends import BACKEND as ENGINE
+from keras_optim._backends.torch import sizes
+from keras_optim._linalg import newton_schulz
 from tests.helpers import BACKEND
 
 
@@ -29,7 +31,13 @@ class Cost:
 
 
 def start(monkeypatch):
-    """Makes a CPU take the GPU's paths. On torch, returns the `Device`."""
+    """Has weights of any size take the GPU's paths, also on a CPU.
+
+    On torch, returns the `Device`.
+    """
+    monkeypatch.setattr(sizes, "LARGE_MODEL", 0)
+    monkeypatch.setattr(sizes, "SMALLEST_TABLE", 16)
+    monkeypatch.setattr(newton_schulz, "MIN_SYMMETRIC_SIDE", 128)
     is_real = device_name() != "CPU"
     if not is_real:
         monkeypatch.setattr(ENGINE, "device", lambda weight: "gpu")

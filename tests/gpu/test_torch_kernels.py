@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import pytest
 
+import keras_optim
 from keras_optim import SGD
 from keras_optim import Group
 from keras_optim import Muon
@@ -20,6 +22,7 @@ from tests.helpers import normal
 from tests.helpers import path_of
 from tests.helpers import relative_error
 from tests.lars import LARS
+from tests.lars import LarsRule
 from tests.lars import lars
 from tests.references import rules
 from tests.references.step import train
@@ -61,6 +64,7 @@ def test_equals_the_reference(name, options, gpu):
         ("RowwiseAdagrad", "float32", {"max_norm": 1.0}),
     ],
 )
+@pytest.mark.slow
 def test_stores_what_the_plain_rule_does(name, dtype, options, gpu):
     shapes = [(40, 36), (40, 36), (300, 5), (1100,), (2, 8200)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 4)
@@ -84,6 +88,34 @@ def test_a_rule_of_the_user_s_gets_a_kernel(gpu):
     run = Run(LARS(0.1, fast_path=True), weights).steps(series)
     assert ON_TRITON in path_of(run.optimizer)
     assert_close(run.updates, train(lars, weights, series, 0.1))
+
+
+class SortingRule(LarsRule):
+    def update(self, weight, gradient, state, hyper, view):
+        return super().update(
+            weight, keras.ops.sort(gradient), state, hyper, view
+        )
+
+
+def test_a_large_weight_that_loses_its_kernel_is_announced_once(gpu):
+    keras_optim.rules.register("sorting", SortingRule)(
+        type("Sorting", (LARS,), {})
+    )
+    optimizer = LARS(0.1, groups=[Group("w*", rule="sorting")], fast_path=True)
+    with pytest.warns(
+        UserWarning, match="'w0' cannot use its Triton.*sort"
+    ) as caught:
+        Run(optimizer, normal(SHAPES[:2], 0)).steps(
+            gradient_series(SHAPES[:2], 2)
+        )
+    assert [w.category for w in caught].count(UserWarning) == 1
+
+
+def test_every_launch_asks_for_fused_multiply_adds(gpu):
+    weights = normal([(128, 136)], 0)
+    Run(Muon(), weights).step(weights)
+    assert any("BY_DESCRIPTOR" in x for x in gpu.launch_options)
+    assert all(x["enable_fp_fusion"] for x in gpu.launch_options)
 
 
 @pytest.mark.parametrize("normuon", [False, True])
@@ -113,6 +145,7 @@ def test_muon_on_every_layout(shape, fields, normuon, gpu):
 
 @pytest.mark.parametrize("table", ["classic", "polar_express"])
 @pytest.mark.parametrize("shape", [(131, 300), (260, 130), (136, 136)])
+@pytest.mark.slow
 def test_float16_with_symmetric_products(shape, table, gpu):
     from keras_optim._optimizers.muon_coefficients import polar_express
 
@@ -170,6 +203,7 @@ def test_a_faulty_kernel_warns_once_and_is_dropped(
     assert run.snapshot() == before
 
 
+@pytest.mark.slow
 def test_the_kernels_build_for_ampere_and_hopper():
     """Triton decides at import whether it interprets, hence the process."""
     command = [sys.executable, "-W", "ignore", "-m", "tests.gpu.triton_builds"]

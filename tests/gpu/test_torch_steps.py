@@ -1,5 +1,7 @@
 """What a step on torch costs the host, and what it must survive."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -128,8 +130,8 @@ def test_a_replay_obeys_schedules_assignments_and_skips(name, gpu):
         run.step(series[5], skip=True)
         run.step([g * np.inf for g in series[5]], skip=False)
         assert run.snapshot() == before and run.skipped == 2
-        source = run.optimizer._settings.values["weight_decay"]
-        source.variable.value.data.fill_(2.0)
+        decay = run.optimizer._settings.hypers["weight_decay"]
+        decay.variable.value.data.fill_(2.0)
         run.steps(series[5:7])
     fast, plain = (cost_of_step(gpu, run, series[7]) for run in runs)
     assert (fast.replays, fast.reads, plain.replays) == (1, 0, 0)
@@ -158,7 +160,9 @@ def test_weights_may_be_given_other_memory(name, change, gpu):
     old = run.variables[0].value.data
     run.variables[0].value.data = rearranged(old, change)
     left = old.clone()
-    assert_close(run.steps(series[4:]).updates, truth(name, weights, series))
+    with announced(change != "moved", "its weight is strided, unaligned"):
+        run.steps(series[4:])
+    assert_close(run.updates, truth(name, weights, series))
     assert old.equal(left)
 
 
@@ -167,10 +171,20 @@ def test_weights_may_be_given_other_memory(name, change, gpu):
 def test_gradients_may_come_in_any_form(name, form, gpu):
     weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 6)
     run = Run(make(name), weights).steps(series[:3])
-    for grads in series[3:5]:
-        tensors = [rearranged(run.tensor(g), form) for g in grads]
-        run.optimizer.apply(tensors, run.variables)
+    with announced(form == "float64", "its gradient is torch.float64"):
+        for grads in series[3:5]:
+            tensors = [rearranged(run.tensor(g), form) for g in grads]
+            run.optimizer.apply(tensors, run.variables)
     assert_close(run.step(series[5]).updates, truth(name, weights, series))
+
+
+def announced(loses_kernel, reason):
+    """Any other warning of the package's fails a test."""
+    if not loses_kernel:
+        return contextlib.nullcontext()
+    return pytest.warns(
+        UserWarning, match=f"cannot use its Triton kernel.*{reason}"
+    )
 
 
 def rearranged(x, form):

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import hardware
 from keras_optim._backends import interrupts
+from keras_optim._backends.jax import meshes
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.lookups import JaxLookups
 from keras_optim._backends.jax.paths import paths
@@ -100,7 +101,8 @@ class JaxBackend(Backend):
             new = enumerate(store.read_all(step.variables))
             return {i: x for i, x in new if x is not values[i]}
 
-        function = jax.jit(pure) if step.kernels.is_fast else pure
+        function = meshes.with_auto_axes(pure, step)
+        function = jax.jit(function) if step.kernels.is_fast else function
 
         def run(call: Call) -> None:
             flag = call.has_bad_index

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import keras
 from jax import numpy as jnp
-from jax.extend.core import get_opaque_trace_state
+from jax.extend import core
 
 from keras_optim import _keras_internals as internals
 from keras_optim._contracts.lookups import Lookups
@@ -17,6 +17,12 @@ from keras_optim._types import Shape
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
+
+# JAX 0.7 has it in `jax.core`.
+_trace_state = (
+    getattr(core, "get_opaque_trace_state", None)
+    or jax.core.get_opaque_trace_state
+)
 
 
 @dataclasses.dataclass
@@ -32,7 +38,7 @@ class _Pass:
     tables: dict[int, int]
     taps: list[Tensor] | None
     seen: list[tuple[int, Tensor]] = dataclasses.field(default_factory=list)
-    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
+    trace: Any = dataclasses.field(default_factory=_trace_state)
 
 
 class JaxLookups(Lookups):
@@ -44,7 +50,7 @@ class JaxLookups(Lookups):
         if now is None or id(table) not in now.tables:
             return None
         # Ids cannot leave a loop, a branch or a rematerialised block.
-        if get_opaque_trace_state() != now.trace:
+        if _trace_state() != now.trace:
             return None
         ids = ids if ids.dtype == jnp.int64 else ids.astype(jnp.int32)
         now.seen.append((now.tables[id(table)], ids))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -80,17 +81,23 @@ class DecompositionsOnCpu(TorchFunctionMode):
 
 
 class NumbersOnDevice(TorchFunctionMode):
-    """Fills a scalar in on the device, where Keras 3.12 would copy it there.
+    """Fills a scalar in on the device, where an older Keras would copy it.
 
-    Such a copy waits for the device, and a CUDA graph cannot hold it.
+    Such a copy waits for the device, and a CUDA graph cannot hold it. In a
+    trace it would leave a float64 constant, for which no kernel is made.
     """
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.as_tensor and isinstance(args[0], int | float):
-            return torch.full((), args[0], **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function is torch.as_tensor:
+            x = args[0]
+            if isinstance(x, np.ndarray) and not x.ndim and "dtype" in kwargs:
+                x = x.item()
+            if isinstance(x, int | float):
+                return torch.full((), x, **kwargs)
+        return function(*args, **kwargs)
 
 
 class _Undecided(BaseException):

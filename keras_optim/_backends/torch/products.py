@@ -28,6 +28,10 @@ class TorchProducts(newton_schulz.Products):
             return _product(y.mT, x.mT, z, alpha, beta).mT
         return _product(x, y, z, alpha, beta)
 
+    def gains_from_block_rows(self, x: Tensor) -> bool:
+        is_large = x.shape[1] >= newton_schulz.MIN_SYMMETRIC_SIDE
+        return is_large and x.is_cpu and x.dtype is torch.float32
+
     def shifted(self, x: Tensor, shift: float) -> Tensor:
         x.diagonal(0, 1, 2).add_(shift)
         return x

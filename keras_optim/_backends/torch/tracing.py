@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from keras_optim._backends.torch import on_device
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._step import scalars as step_scalars
@@ -110,7 +111,8 @@ def trace(
         return function(named, gradient, Scalars(hyper, **others))
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        results = by_name(dict(zip(inputs, tensors)))
+        with on_device.NumbersOnDevice():
+            results = by_name(dict(zip(inputs, tensors)))
         outputs[:] = results
         return list(results.values())
 

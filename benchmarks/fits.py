@@ -1,0 +1,76 @@
+"""Whole `fit` steps, with our optimizer and with Keras's of the same name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+import keras_optim
+from benchmarks import harness
+from examples import byte_model
+
+Task = tuple[keras.Model, np.ndarray, np.ndarray]
+
+
+def mlp(steps: int) -> Task:
+    """Three hidden layers of 1024, at batch 64."""
+    hidden = [layers.Dense(1024, "relu") for _ in range(3)]
+    head = layers.Dense(10, name="head")
+    random = np.random.default_rng(0)
+    x = random.standard_normal((64 * steps, 784), "float32")
+    model = keras.Sequential([keras.Input((784,)), *hidden, head])
+    return model, x, random.integers(10, size=len(x))
+
+
+def embedding(steps: int) -> Task:
+    """A table of 20,000 × 128 under a convolution, on 32 texts of 100 ids."""
+    stack = [
+        keras.Input((100,), dtype="int32"),
+        layers.Embedding(20_000, 128),
+        layers.Conv1D(128, 5, activation="relu"),
+        layers.GlobalMaxPooling1D(),
+        layers.Dense(10, name="head"),
+    ]
+    random = np.random.default_rng(0)
+    x = random.integers(20_000, size=(32 * steps, 100), dtype="int32")
+    return keras.Sequential(stack), x, random.integers(10, size=len(x))
+
+
+def transformer(steps: int) -> Task:
+    """The demo's."""
+    text, _ = byte_model.load_text()
+    data = byte_model.sample(text, steps * byte_model.BATCH_SIZE, seed=0)
+    return byte_model.build_model(), *data
+
+
+TASKS = {task.__name__: task for task in (mlp, embedding, transformer)}
+
+
+def fit(task: str, optimizer: Any, steps: int) -> Callable[[], Any]:
+    keras.utils.set_random_seed(0)
+    model, x, y = TASKS[task](steps)
+    model.compile(optimizer, byte_model.loss())
+    return functools.partial(model.fit, x, y, len(x) // steps, verbose=0)
+
+
+def race(task: str, name: str) -> dict[str, float]:
+    """Milliseconds a step."""
+    steps = 5 if (task, name) == ("mlp", "Muon") else 40
+    # Keras's Muon would take the head for a hidden matrix.
+    options = {"exclude_layers": ["head"]} if name == "Muon" else {}
+    fits = {
+        label: fit(task, getattr(package, name)(**options), steps)
+        for label, package in (
+            ("ours", keras_optim),
+            ("Keras", keras.optimizers),
+        )
+    }
+    times = harness.interleave(fits, rounds=5, calls=1)
+    return {label: ms / steps for label, ms in times.items()}
+
+
+def races(pairs: list[tuple[str, str]]) -> list[dict[str, float]]:
+    return [race(*pair) for pair in pairs]

@@ -1,0 +1,100 @@
+"""`model.compile(Muon())` and `fit`, on real data and the GPU's path."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from examples import byte_model
+from keras_optim import Muon
+from tests.helpers import BACKEND
+from tests.helpers import assert_close
+from tests.helpers import assert_same
+from tests.helpers import path_of
+from tests.helpers import vectors
+
+STEPS = 6
+
+
+def digits():
+    data = vectors("digits_uci")
+    pixels = [[int(x, 17) for x in image] for image in data["images"]]
+    x = np.array(pixels, "float32").reshape(-1, 8, 8, 1) / 16
+    return x[: 32 * STEPS], np.array(list(data["labels"]), "int32")[
+        : 32 * STEPS
+    ]
+
+
+def cnn():
+    stack = [
+        keras.Input((8, 8, 1)),
+        layers.Conv2D(8, 3, padding="same", activation="tanh"),
+        layers.Conv2D(24, 3, use_bias=False),
+        layers.BatchNormalization(),
+        layers.Activation("tanh"),
+        layers.Conv2D(16, 3, strides=2, activation="tanh"),
+        layers.Flatten(),
+        layers.Dense(24, "tanh"),
+        layers.Dense(10),
+    ]
+    return keras.Sequential(stack), digits()
+
+
+def transformer():
+    text, _ = byte_model.load_text()
+    return byte_model.build_model(), byte_model.sample(text, 8 * STEPS, seed=0)
+
+
+def mlp():
+    """Its matrices are of four sizes, so the step has several stacks."""
+    hidden = [layers.Dense(width, "tanh") for width in (136, 128, 16, 40)]
+    stack = [
+        keras.Input((8, 8, 1)),
+        layers.Flatten(),
+        *hidden,
+        layers.Dense(10),
+    ]
+    return keras.Sequential(stack), digits()
+
+
+def fitted(task, optimizer):
+    """The update of each weight that has a gradient."""
+    keras.utils.set_random_seed(0)
+    model, (x, y) = task()
+    model.compile(optimizer, byte_model.loss())
+    # Attention ignores the keys' bias, so its gradient is rounding noise.
+    weights = [
+        w for w in model.trainable_weights if not w.path.endswith("key/bias")
+    ]
+    start = [w.numpy().copy() for w in weights]
+    model.fit(x, y, len(x) // STEPS, shuffle=False, verbose=0)
+    return [w.numpy() - w0 for w, w0 in zip(weights, start)]
+
+
+@pytest.mark.parametrize("task", [cnn, transformer])
+def test_fit_gives_the_plain_path_s_updates(task, gpu):
+    optimizer = Muon()
+    updates = fitted(task, optimizer)
+    assert " on gpu" in path_of(optimizer) and "in float16" in path_of(
+        optimizer
+    )
+    if BACKEND == "torch":
+        assert "Triton" in path_of(optimizer) and gpu.cost.replays == STEPS - 2
+    # That is float16's rounding. The plain path iterates in float32.
+    assert_close(updates, fitted(task, Muon(fast_path=False)), 0.03)
+
+
+def test_the_same_bits_twice(gpu):
+    assert_same(*(fitted(mlp, Muon()) for _ in range(2)))
+    if BACKEND == "torch":
+        assert gpu.cost.replays == 2 * (STEPS - 2)
+
+
+@pytest.mark.backend("torch")
+def test_the_same_bits_with_and_without_the_graph(gpu, monkeypatch):
+    from keras_optim._backends.torch import graphs
+
+    replayed = fitted(mlp, Muon())
+    monkeypatch.setattr(graphs, "_EAGER_CALLS", STEPS)
+    assert_same(replayed, fitted(mlp, Muon()))
+    assert gpu.cost.replays == STEPS - 2
