@@ -1,8 +1,7 @@
 PYTHON ?= python3
 KERAS_BACKEND ?= jax
 JOBS ?= 2
-GPU_BACKENDS ?= torch jax
-BACKENDS := tensorflow jax torch
+BACKENDS ?= tensorflow jax torch
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
@@ -15,8 +14,8 @@ demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
 # Tests spend most of their time compiling, and this makes that three times as
-# fast. XLA's graph passes stay on. `default-flags`, `package`, `hub` and `oldest`
-# do without.
+# fast. XLA's graph passes stay on. Tests on other versions do without, as
+# `default-flags` does.
 FLAGS_jax := --xla_backend_optimization_level=0 \
 	--xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
@@ -32,7 +31,7 @@ CHECK := check-first check-second
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	default-flags docs $(CHECK) $(UNIT) $(INTEGRATION)
+	colab versions default-flags docs $(CHECK) $(UNIT) $(INTEGRATION)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
@@ -41,20 +40,23 @@ check: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --output-sync lint $(CHECK)
 
 $(CHECK): check-%: .venv/ready
-	KERAS_BACKEND=torch $(PYTEST) $(HALF_$*) --ignore tests/gpu -m "not slow"
-
-# In the environment that is active, which has the GPU's builds and pytest.
-gpu:
-	for backend in $(GPU_BACKENDS); do \
-		KERAS_BACKEND=$$backend $(PYTHON) -m pytest -q tests \
-		--ignore tests/test_imports.py || exit 1; \
-	done
+	KERAS_BACKEND=torch $(PYTEST) $(HALF_$*) -m "not slow"
 
 # After lint, the longest jobs come first.
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync lint \
-		$(foreach b,$(BACKENDS),unit-$b integration-$b) default-flags \
-		package hub oldest docs
+		$(foreach b,$(BACKENDS),unit-$b integration-$b) colab package \
+		default-flags hub oldest docs
+
+# These two run in the active environment, which needs pytest.
+gpu:
+	$(PYTHON) -m tests.gpu.report
+
+versions:
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend $(PYTHON) -m pytest -q -p no:cacheprovider \
+		integration_tests/versions tests/gpu -m "not slow" || exit 1; \
+	done
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -84,6 +86,9 @@ hub: .venv-hub/ready
 		KERAS_BACKEND=$$backend PYTHONPATH=.venv-hub \
 		$(PYTEST) integration_tests/keras_hub || exit 1; \
 	done
+
+colab: .venv-colab/ready
+	PYTHONPATH=.venv-colab $(MAKE) versions PYTHON=$(BIN)/python
 
 # `package` tries the oldest Keras on JAX. This tries it on the other two.
 oldest: .venv-oldest/ready
@@ -118,7 +123,7 @@ $(DEMO)/ready:
 	$(DEMO)/bin/pip install --quiet . matplotlib $(demo_$(KERAS_BACKEND))
 	touch $@
 
-# These two hold only what differs from .venv, and go before it on the path.
+# These hold only what differs from .venv, and go before it on the path.
 # KerasHub 0.32 does not import on Keras 3.16.
 .venv-hub/ready: .venv/ready
 	$(INSTALL) --upgrade --no-deps --target .venv-hub \
@@ -128,4 +133,10 @@ $(DEMO)/ready:
 .venv-oldest/ready: .venv/ready
 	$(INSTALL) --upgrade --no-deps --target .venv-oldest \
 		keras==3.12.0
+	touch $@
+
+# The versions of Colab and Kaggle. TensorFlow 2.20 needs TensorBoard.
+.venv-colab/ready: .venv/ready
+	$(INSTALL) --upgrade --no-deps --target .venv-colab \
+		keras==3.13.2 jax==0.7.2 jaxlib==0.7.2 tensorflow-cpu==2.20.0 tensorboard
 	touch $@

@@ -56,21 +56,21 @@ def fit(task: str, optimizer: Any, steps: int) -> Callable[[], Any]:
     return functools.partial(model.fit, x, y, len(x) // steps, verbose=0)
 
 
-def race(task: str, name: str) -> dict[str, float]:
-    """Milliseconds a step."""
-    steps = 5 if (task, name) == ("mlp", "Muon") else 40
+def race(task: str, name: str, options: dict[str, Any]) -> dict[str, float]:
+    """Milliseconds a step. Only ours takes `options`."""
+    steps = 4 if (task, name) == ("mlp", "Muon") else 40
     # Keras's Muon would take the head for a hidden matrix.
-    options = {"exclude_layers": ["head"]} if name == "Muon" else {}
-    fits = {
-        label: fit(task, getattr(package, name)(**options), steps)
-        for label, package in (
-            ("ours", keras_optim),
-            ("Keras", keras.optimizers),
-        )
+    shared = {"exclude_layers": ["head"]} if name == "Muon" else {}
+    optimizers = {
+        "ours": getattr(keras_optim, name)(**shared, **options),
+        "Keras": getattr(keras.optimizers, name)(**shared),
     }
-    times = harness.interleave(fits, rounds=5, calls=1)
+    fits = {label: fit(task, x, steps) for label, x in optimizers.items()}
+    times = harness.interleave(fits, rounds=3 if steps == 4 else 5, calls=1)
     return {label: ms / steps for label, ms in times.items()}
 
 
-def races(pairs: list[tuple[str, str]]) -> list[dict[str, float]]:
-    return [race(*pair) for pair in pairs]
+def races(
+    cases: list[tuple[str, str, dict[str, Any]]],
+) -> list[dict[str, float]]:
+    return [race(*case) for case in cases]

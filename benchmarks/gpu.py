@@ -1,5 +1,6 @@
 """The measurements of `benchmarks.speed` that need a GPU."""
 
+import functools
 import importlib.util
 import itertools
 import math
@@ -39,16 +40,19 @@ def has_gpu() -> bool:
     return steppers.device_name() != "CPU"
 
 
-def race(name: str, workload: str) -> dict[str, Any]:
-    return timed(*warmed_up(name, workload))
+def race(
+    name: str, workload: str, variants: int | None = None
+) -> dict[str, Any]:
+    """The first `variants` of ours, or all of them, against the peers."""
+    return timed(*warmed_up(name, workload, variants))
 
 
 def warmed_up(
-    name: str, workload: str
+    name: str, workload: str, variants: int | None
 ) -> tuple[dict[str, Step], dict[str, dict[str, float]]]:
     """The contenders, and for each what can be measured on its own."""
     steps, facts = {}, {}
-    for label, make in contenders(name, workload).items():
+    for label, make in contenders(name, workload, variants).items():
         step = steps[label] = make()
         first = harness.seconds(step)
         facts[label] = {"first": first}
@@ -83,7 +87,9 @@ def timed(
     return {"device": steppers.device_name(), "contenders": facts}
 
 
-def contenders(name: str, workload: str) -> dict[str, Callable[[], Step]]:
+def contenders(
+    name: str, workload: str, variants: int | None
+) -> dict[str, Callable[[], Step]]:
     def tensors(seed: int) -> list[Any]:
         seeds = keras.random.SeedGenerator(seed)
         return [
@@ -104,7 +110,7 @@ def contenders(name: str, workload: str) -> dict[str, Callable[[], Step]]:
 
     makers = {
         label: of_keras(getattr(keras_optim, name), **options)
-        for label, options in _VARIANTS[name].items()
+        for label, options in list(_VARIANTS[name].items())[:variants]
     }
     makers["Keras"] = of_keras(getattr(keras.optimizers, name))
     if BACKEND == "jax" and importlib.util.find_spec("optax"):
@@ -131,41 +137,38 @@ def _limit(name: str, workload: str, label: str) -> float:
     return traffic + sum(flops(*sorted(s)) for s in shapes(workload)) / 6e11
 
 
-def fit(name: str) -> dict[str, float]:
-    return timed_fits(warmed_up_fits(name))
-
-
-def warmed_up_fits(name: str) -> dict[str, Callable[[], Any]]:
-    """`fit` for 10 batches of 8 windows of 512 tokens, in mixed bfloat16."""
+def fit(
+    name: str, blocks: int = 12, width: int = 768, vocabulary: int = 50304
+) -> dict[str, float]:
+    """Milliseconds of a `fit` step on 8 windows of 512 tokens, in bfloat16."""
     keras.config.set_dtype_policy("mixed_bfloat16")
-    tokens = np.random.default_rng(0).integers(50304, size=(8 * _CALLS, 513))
+    tokens = np.random.default_rng(0).integers(
+        vocabulary, size=(8 * _CALLS, 513)
+    )
     x, y = tokens[:, :-1].astype("int32"), tokens[:, 1:].astype("int32")
     fits = {}
     for label, package in (("ours", keras_optim), ("Keras", keras.optimizers)):
-        model = _gpt2()
+        model = _gpt2(blocks, width, vocabulary)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         # Keras's Muon would take the head for a hidden matrix.
         options = {"exclude_layers": ["head"]} if name == "Muon" else {}
         model.compile(getattr(package, name)(3e-4, **options), loss)
-        fits[label] = lambda model=model: model.fit(x, y, 8, verbose=0)
-        fits[label]()
-    return fits
-
-
-def timed_fits(fits: dict[str, Callable[[], Any]]) -> dict[str, float]:
+        fits[label] = functools.partial(model.fit, x, y, 8, verbose=0)
     times = harness.interleave(fits, rounds=2, calls=1)
     return {label: ms / _CALLS for label, ms in times.items()}
 
 
-def _gpt2() -> keras.Model:
-    """12 blocks of width 768, with an untied head: 162 million weights."""
+def _gpt2(blocks: int, width: int, vocabulary: int) -> keras.Model:
+    """With an untied head, the default size has 162 million weights."""
     tokens = keras.Input((512,), dtype="int32")
-    h = layers.Embedding(50304, 768)(tokens)
-    for _ in range(12):
+    h = layers.Embedding(vocabulary, width)(tokens)
+    for _ in range(blocks):
         normed = layers.LayerNormalization()(h)
-        attention = layers.MultiHeadAttention(12, 64)
+        attention = layers.MultiHeadAttention(
+            max(width // 64, 1), min(width, 64)
+        )
         h = h + attention(normed, normed, use_causal_mask=True)
-        wide = layers.Dense(3072, "gelu")(layers.LayerNormalization()(h))
-        h = h + layers.Dense(768)(wide)
-    head = layers.Dense(50304, use_bias=False, name="head")
+        wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(h))
+        h = h + layers.Dense(width)(wide)
+    head = layers.Dense(vocabulary, use_bias=False, name="head")
     return keras.Model(tokens, head(layers.LayerNormalization()(h)))

@@ -27,7 +27,11 @@ def installed_backends() -> list[str]:
 
 
 def in_process(
-    backend: str, function: str, *args: Any, **environment: str
+    backend: str,
+    function: str,
+    *args: Any,
+    timeout: float | None = None,
+    **environment: str,
 ) -> Any:
     """Calls `"module:name"` in a new process, since Keras picks one backend."""
     module, name = function.split(":")
@@ -41,6 +45,7 @@ def in_process(
         env=os.environ | settings | environment,
         capture_output=True,
         text=True,
+        timeout=timeout,
     )
     if result.returncode:
         raise RuntimeError(
@@ -119,9 +124,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
 
 
-def write_json(path: pathlib.Path, data: Any) -> None:
+def write_text(path: pathlib.Path, text: str) -> None:
     """Replaces the file in one move, so an interrupted run leaves it whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(data, indent=1))
+    draft.write_text(text, "utf-8")
     draft.replace(path)
+
+
+def write_json(path: pathlib.Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=1))

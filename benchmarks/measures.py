@@ -3,7 +3,6 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +13,9 @@ from keras import ops
 import keras_optim
 from benchmarks import harness
 from benchmarks import steppers
-from benchmarks.steppers import BACKEND
 from benchmarks.steppers import Step
 from benchmarks.steppers import shapes
 from benchmarks.steppers import tensors
-from examples import byte_model
-from keras_optim._backends import BACKEND as ENGINE
 
 STATE_DTYPES = ("float32", "bfloat16", "sfp8")
 
@@ -29,7 +25,7 @@ def on(workload: str, optimizer: Any, **options: Any) -> Step:
     return steppers.keras_step(optimizer, weights, gradients, **options)
 
 
-def cells(pairs: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+def cells(pairs: Sequence[tuple[str, str]]) -> list[dict[str, float]]:
     return [_cell(name, workload) for name, workload in pairs]
 
 
@@ -44,32 +40,9 @@ def _contenders(name: str, workload: str) -> dict[str, Step]:
     return steps
 
 
-def _cell(name: str, workload: str) -> dict[str, Any]:
-    # Where small arrays lie moves a short step's time by 10%.
-    count = 5 if (name, workload) == ("AdamW", "deep") else 1
-    copies = [_contenders(name, workload) for _ in range(count)]
-    steps = copies[0]
-    if name == "Muon":
-        steps["float32"] = on(workload, keras_optim.Muon(ns_dtype="float32"))
-    steps["limit"], work = (_products if name == "Muon" else _traffic)(workload)
-    times = _mean_times(copies, rounds=7 if name == "Muon" else 15)
-    share = work * times["limit"] / times["ours"]
-    return {"ms": times, "share": share, "device": steppers.device_name()}
-
-
-def _mean_times(copies: list[dict[str, Step]], rounds: int) -> dict[str, float]:
-    """Each contender's mean over its copies, all of which take turns."""
-    times = harness.interleave(
-        {f"{k} {i}": x for i, c in enumerate(copies) for k, x in c.items()},
-        rounds,
-        calls=2,
-    )
-    return {
-        k: statistics.mean(
-            times[f"{k} {i}"] for i, c in enumerate(copies) if k in c
-        )
-        for k in copies[0]
-    }
+def _cell(name: str, workload: str) -> dict[str, float]:
+    rounds = 7 if name == "Muon" else 15
+    return harness.interleave(_contenders(name, workload), rounds, calls=2)
 
 
 def first_calls(name: str) -> dict[str, float]:
@@ -87,61 +60,6 @@ def _start_compiler() -> None:
     for package in (keras_optim, keras.optimizers):
         weights, gradients = (tensors([(8, 8)], seed) for seed in (0, 1))
         steppers.keras_step(package.Muon(), weights, gradients)()
-
-
-def _products(workload: str) -> tuple[Step, float]:
-    """Large products in Muon's type, and a step's FLOPs in units of theirs."""
-    (x,) = tensors([(2, 1024, 1024)], 0)
-    x, dtype = x / 10, ENGINE.product_dtype(keras.Variable(0.0))
-    probe = keras_optim.Muon()
-    probe.build([keras.Variable(np.eye(2, dtype="float32"))])
-    iterate = probe._steps.kernels.iterate
-    rows = ((1.5, -0.5, 0.01),) * 2
-
-    def flops(n: int, m: int) -> int:
-        return min(20 * m + 10 * n, 12 * m + 22 * n) * n * n
-
-    total = sum(flops(*sorted(shape)) for shape in shapes(workload))
-    return Step(lambda: iterate(x, rows, dtype)), total / (2 * 12 * 1024**3)
-
-
-def _traffic(workload: str) -> tuple[Step, float]:
-    """Three passes over 256 MiB, and a step's eight in units of those."""
-    size = 2**26
-    (x,) = tensors([(size,)], 0)
-    total = sum(map(math.prod, shapes(workload)))
-    return steppers.add_in_place(x, ops.ones_like(x)), 8 * total / (3 * size)
-
-
-def fits() -> dict[str, dict[str, float]]:
-    """Whole `fit` steps of the demo's model, and TensorFlow without XLA."""
-    size, count, results = byte_model.BATCH_SIZE, 20, {}
-    data = byte_model.sample(byte_model.load_text()[0], count * size, seed=0)
-
-    def fit(make: Callable[..., Any]) -> Callable[[], Any]:
-        model, rate = byte_model.build_model(), byte_model.schedule(1e-3, 1000)
-        optimizer = make(rate, weight_decay=0.1, global_clipnorm=1.0)
-        model.compile(optimizer, byte_model.loss())
-        return functools.partial(model.fit, *data, size, verbose=0)
-
-    for name in ("Muon", "AdamW"):
-        makers = {
-            "ours": getattr(keras_optim, name),
-            "Keras": getattr(keras.optimizers, name),
-        }
-        steps = {key: fit(make) for key, make in makers.items()}
-        times = harness.interleave(steps, rounds=4, calls=1)
-        results[f"`fit`, {name}"] = {key: x / count for key, x in times.items()}
-        if BACKEND == "tensorflow":
-            workload = "wide" if name == "Muon" else "large"
-            steps = {
-                key: on(workload, make(), xla=False)
-                for key, make in makers.items()
-            }
-            results[f"{name}, {workload}, no XLA"] = harness.interleave(
-                steps, 4, 2
-            )
-    return results
 
 
 def tenfold(name: str, is_ours: bool) -> list[float]:
@@ -166,22 +84,18 @@ def many_shapes(workload: str, is_ours: bool) -> list[float]:
 
 
 def storage_times() -> dict[str, float]:
-    times = {}
-    for name, workload in (("Muon", "wide"), ("AdamW", "large")):
-        make = getattr(keras_optim, name)
-        steps = {
-            f"{name}, {x}": on(workload, make(state_dtype=x))
-            for x in STATE_DTYPES
-        }
-        times |= harness.interleave(steps, rounds=7, calls=2)
-    return times
+    steps = {
+        f"AdamW, {x}": on("large", keras_optim.AdamW(state_dtype=x))
+        for x in STATE_DTYPES
+    }
+    return harness.interleave(steps, rounds=7, calls=2)
 
 
 def memory() -> dict[str, list[int]]:
     """Bytes of state and of scratch memory, and the count of weights."""
     count, results = sum(map(math.prod, shapes("large"))), {}
-    for name in ("Muon", "AdamW"):
-        for dtype in STATE_DTYPES:
+    for name, dtypes in (("Muon", STATE_DTYPES[::2]), ("AdamW", STATE_DTYPES)):
+        for dtype in dtypes:
             optimizer = getattr(keras_optim, name)(state_dtype=dtype)
             scratch = steppers.scratch_bytes(on("large", optimizer))
             state = sum(

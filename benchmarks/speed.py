@@ -12,6 +12,13 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.harness import table
 
+FITS = [
+    ("mlp", "Muon", {}),
+    ("mlp", "Muon", {"ns_dtype": "float32"}),
+    ("mlp", "Adam", {}),
+    ("embedding", "Adam", {}),
+    ("transformer", "Muon", {}),
+]
 CELLS = [
     ("Muon", "wide"),
     ("Muon", "deep"),
@@ -36,38 +43,31 @@ def ratio(
     )
 
 
-def steps(backends: list[str]) -> str:
-    rows = []
-    for backend in backends:
-        for (name, workload), cell in zip(
-            CELLS, measure(backend, "cells", CELLS)
-        ):
-            times, label = cell["ms"], [backend, f"{name}, {workload}"]
-            ratios = [
-                ratio(times, "Keras"),
-                ratio(times, "own"),
-                ratio(times, "Keras", "float32"),
-            ]
-            rows.append(
-                [
-                    *label,
-                    cell["device"],
-                    times["ours"],
-                    *ratios,
-                    f"{cell['share']:.0%}",
-                ]
-            )
-    header = [
-        "Backend",
-        "Workload",
-        "Device",
-        "ms",
-        "vs Keras",
-        "vs own",
-        "float32 vs Keras",
-        "Share of limit",
+def fit(backends: list[str]) -> str:
+    results = [
+        harness.in_process(backend, "benchmarks.fits:races", FITS)
+        for backend in backends
     ]
-    return table(header, rows)
+    rows = [
+        [task, name + ", in float32" * bool(options), *map(beside_peers, cells)]
+        for (task, name, options), *cells in zip(FITS, *results)
+    ]
+    return table(["Model", "Optimizer", *backends], rows)
+
+
+def steps(backends: list[str]) -> str:
+    results = [measure(backend, "cells", CELLS) for backend in backends]
+    rows = [
+        [f"{name}, {workload}", *map(beside_peers, cells)]
+        for (name, workload), *cells in zip(CELLS, *results)
+    ]
+    return table(["Step", *backends], rows)
+
+
+def beside_peers(times: dict[str, float]) -> str:
+    """Our milliseconds, and the ratios to Keras's and to the backend's own."""
+    ratios = [ratio(times, peer) for peer in ("Keras", "own") if peer in times]
+    return f"{times['ours']:.3g} ({' / '.join(f'{x:.2f}' for x in ratios)})"
 
 
 def first_call(backends: list[str]) -> str:
@@ -79,24 +79,6 @@ def first_call(backends: list[str]) -> str:
                 [backend, name, *map(times.get, ("ours", "Keras", "own"))]
             )
     return table(["Backend", "On deep (s)", "Ours", "Keras", "Own"], rows)
-
-
-def fit(backends: list[str]) -> str:
-    rows = []
-    for backend in backends:
-        for label, times in measure(backend, "fits").items():
-            rows.append(
-                [
-                    backend,
-                    label,
-                    times["ours"],
-                    times["Keras"],
-                    ratio(times, "Keras"),
-                ]
-            )
-    return table(
-        ["Backend", "Step", "Ours (ms)", "Keras (ms)", "vs Keras"], rows
-    )
 
 
 def scaling(backends: list[str]) -> str:
@@ -194,7 +176,6 @@ def memory(backends: list[str]) -> str:
                     label,
                     state / count,
                     scratch / MB,
-                    (state + scratch) / MB,
                     times.get(label),
                 ]
             )
@@ -203,8 +184,7 @@ def memory(backends: list[str]) -> str:
         "On large",
         "State, bytes a weight",
         "Scratch, MiB",
-        "Peak, MiB",
-        "ms (Muon: on wide)",
+        "ms",
     ]
     return table(header, rows)
 
@@ -278,16 +258,16 @@ def drop_ins(backends: list[str]) -> str:
 SECTIONS: dict[str, Callable[[list[str]], str]] = {
     section.__name__: section
     for section in (
+        fit,
         gpu,
         steps,
+        memory,
         first_call,
         many_shapes,
         accumulation,
         sparse,
         sparse_fit,
         drop_ins,
-        memory,
-        fit,
         scaling,
     )
 }

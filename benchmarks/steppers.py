@@ -19,6 +19,7 @@ TORCH_LEADERS = {
 }
 
 WORKLOADS = {
+    "small": (1, 16),
     "wide": (2, 512),
     "deep": (24, 96),
     "large": (4, 768),
@@ -196,16 +197,6 @@ def _torch_optimizer(name: str, parameters: list[Any]) -> Any:
         )
     options = {"fused": True} if name == "AdamW" else {}
     return getattr(torch.optim, name)(parameters, lr=1e-3, **options)
-
-
-def add_in_place(x: Any, y: Any) -> Step:
-    """`x += y`, which nothing but memory bandwidth limits."""
-    if BACKEND == "jax":
-        return _jax_step(lambda a, b: a + b, x, y)
-    if BACKEND == "tensorflow":
-        variable = keras.Variable(x).value
-        return Step(lambda: variable.assign_add(y, read_value=False))
-    return Step(lambda: x.add_(y))
 
 
 def peer_gradients(rows: Any, count: int) -> tuple[Any, Any]:

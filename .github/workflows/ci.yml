@@ -9,16 +9,53 @@ permissions:
   contents: read
 
 jobs:
+  # The parts of `make test`, side by side.
   make:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
-        target: [test, demo]
+        targets:
+          - unit-jax integration-jax
+          - unit-tensorflow integration-tensorflow
+          - unit-torch integration-torch
+          - lint docs package default-flags hub oldest
+          - demo
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make ${{ matrix.target }}
+      - run: make -j2 --keep-going --output-sync ${{ matrix.targets }}
+
+  versions:
+    name: ${{ matrix.versions.end }} ${{ matrix.backend }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        backend: [jax, tensorflow, torch]
+        versions:
+          - end: oldest
+            python: "3.12"
+            keras: keras==3.13.2
+            jax: jax==0.7.2
+            tensorflow: tensorflow-cpu==2.20.0
+            torch: torch==2.11.0
+          - end: newest
+            python: "3.13"
+            keras: keras
+            jax: jax
+            tensorflow: tensorflow-cpu
+            torch: torch
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - run: >-
+          pip install . scipy pytest pytest-timeout
+          ${{ matrix.versions.keras }} ${{ matrix.versions[matrix.backend] }}
+      - run: make versions BACKENDS=${{ matrix.backend }}

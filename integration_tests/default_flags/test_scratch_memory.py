@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim import rules
 from keras_optim._backends import BACKEND
 from tests.cases import EXPORTED
 from tests.helpers import Run
@@ -19,24 +18,9 @@ from tests.references.step import train
 
 pytestmark = pytest.mark.backend("jax")
 SHAPE = (256, 512)
-
-
-class CappedRule(rules.Rule):
-    """XLA would work out the cap again for the step, from the old total."""
-
-    scope = "entry"
-
-    def slots(self, view):
-        return {"total": rules.Slot("signed")}
-
-    def update(self, weight, gradient, state, hyper, view):
-        total = rules.saturate(state["total"] + gradient)
-        return hyper.learning_rate * total, {"total": total}
-
-
-@rules.register("capped", CappedRule)
-class Capped(rules.Optimizer):
-    pass
+# Their step needs the old state, which XLA copies before it is overwritten.
+COPYING = ["Adadelta", "Ftrl", "Lion", "SOAP", "SOAPMuon", "ScheduleFreeAdamW"]
+IN_PLACE = [name for name in EXPORTED if name not in COPYING]
 
 
 @pytest.mark.parametrize(
@@ -46,13 +30,10 @@ class Capped(rules.Optimizer):
         ("AdamW", "float32", {"gradient_accumulation_steps": 2}),
         ("AdamW", "float32", {"state_dtype": "bfloat16"}),
         ("AdamW", "float32", {"weight_decay_mode": "cautious"}),
-        ("RMSprop", "float32", {"centered": True}),
         ("Muon", "float32", {"gradient_accumulation_steps": 2}),
         ("Muon", "float32", {"state_dtype": "sfp8"}),
         ("Muon", "float32", {"state_dtype": "bfloat16"}),
-        ("Muon", "bfloat16", {}),
-        ("SGD", "float32", {"groups": [keras_optim.Group("*", rule="capped")]}),
-        *((name, "float32", {}) for name in EXPORTED),
+        *((name, "float32", {}) for name in IN_PLACE),
     ],
 )
 def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
@@ -63,38 +44,33 @@ def test_it_does_not_grow_with_the_model(name, dtype, options, monkeypatch):
     ("name", "options"),
     [
         ("AdamW", {"global_clipnorm": 1, "use_ema": True, "amsgrad": True}),
-        *((name, {}) for name in EXPORTED),
+        *((name, {}) for name in IN_PLACE),
     ],
 )
 def test_nor_with_many_small_weights(name, options, monkeypatch):
     assert growth(name, (96, 96), "float32", options, monkeypatch) < 1
 
 
-def test_each_small_weight_is_updated_in_place_in_a_branch(monkeypatch):
-    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 96 * 384, "gpu": 8})
-    shapes = [(96, 96), (96, 384), (384, 96)]
-    few, many = (compiled("AdamW", shapes * n, "float32", {}) for n in (1, 2))
-    branches = [x.as_text().count(" conditional(") for x in (few, many)]
-    assert branches[1] - branches[0] == 3
-    assert many.memory_analysis().temp_size_in_bytes < 4 * 96 * 96
-
-
 @pytest.mark.parametrize(
-    "options",
+    ("name", "dtype", "options"),
     [
-        {"global_clipnorm": 1, "use_ema": True},
-        {"state_dtype": "sfp8"},
-        {"gradient_accumulation_steps": 2},
+        ("RMSprop", "float32", {"centered": True}),
+        ("Muon", "bfloat16", {}),
+        *((name, "float32", {}) for name in COPYING),
     ],
 )
-def test_compiled_loops_work_in_place(options):
-    step = compiled("AdamW", [(1024, 768)] * 4, "float32", options)
-    assert "keras_optim_updates" in step.as_text()
-    assert step.memory_analysis().temp_size_in_bytes < 2**16
+def test_other_rules_take_at_most_a_copy_of_their_state(
+    name, dtype, options, monkeypatch
+):
+    optimizer = getattr(keras_optim, name)(**options)
+    optimizer.build([keras.Variable("zeros", SHAPE, dtype)])
+    state = sum(v.value.nbytes for v in optimizer.variables) / (
+        4 * np.prod(SHAPE)
+    )
+    assert growth(name, SHAPE, dtype, options, monkeypatch) < 5 * state + 1
 
 
-def test_the_second_pass_for_norms_that_overflow_takes_none(monkeypatch):
-    monkeypatch.setenv("CXX", "")
+def test_the_second_pass_for_norms_that_overflow_takes_none():
     shapes = [(1024, 768), (768, 1024)] * 2
     step = compiled("AdamW", shapes, "float32", {"global_clipnorm": 1})
     assert step.memory_analysis().temp_size_in_bytes < 2**16
@@ -115,7 +91,7 @@ def test_that_pass_keeps_its_factor_inside_the_squares():
 )
 @pytest.mark.parametrize("shape", [(96, 96), SHAPE])
 def test_the_loops_over_each_weight(name, count, shape, monkeypatch):
-    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": 96 * 96, "gpu": 8})
+    monkeypatch.setattr(BACKEND, "chunk_size", lambda device: 96 * 96)
     result = rf"f32\[{shape[0]},{shape[1]}\]\S*"
     loop = rf"%(?!wrapped_broadcast)\S+ = {result} fusion\("
 
@@ -129,7 +105,7 @@ def test_the_loops_over_each_weight(name, count, shape, monkeypatch):
 def growth(name, shape, dtype, options, monkeypatch):
     """How much scratch five more weights take, in units of one of them."""
     size = int(np.prod(shape))
-    monkeypatch.setattr(BACKEND, "chunk_size", {"cpu": size, "gpu": size})
+    monkeypatch.setattr(BACKEND, "chunk_size", lambda device: size)
     few, many = (
         compiled(name, [shape] * count, dtype, options).memory_analysis()
         for count in (7, 12)

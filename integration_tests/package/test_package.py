@@ -22,12 +22,6 @@ x = np.random.default_rng(0).normal(size=(256, 4))
 losses = model.fit(x, x[:, :1], epochs=10, verbose=0).history["loss"]
 assert losses[-1] < losses[0] / 4, losses
 """
-LARGE = """
-import keras, keras_optim
-optimizer = keras_optim.AdamW()
-optimizer.build([keras.Variable("zeros", (2048, 1024))])
-optimizer.summary()
-"""
 
 
 def run(*command, cwd, backend="jax"):
@@ -97,10 +91,6 @@ def python(wheel, tmp_path_factory):
 
 def test_the_wheel_trains(python):
     python("-c", TRAIN)
-
-
-def test_the_wheel_has_what_its_loops_are_compiled_from(python):
-    assert "(with compiled loops)" in python("-c", LARGE)
 
 
 def test_the_readme_s_code(python):
