@@ -17,6 +17,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.utils import tracking
 
 from keras_optim._types import Shape
 from keras_optim._types import Variable
@@ -52,6 +53,11 @@ class KerasOptimizer(keras.optimizers.Optimizer):
     def _disown(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
             self._tracker.untrack(variable)
+        # TensorFlow refuses to checkpoint a list that has lost items.
+        is_variable, kept = self._tracker.config["variables"]
+        with tracking.DotNotTrackScope():
+            self._variables = list(kept)
+        self._tracker.config["variables"] = is_variable, self._variables
 
     def _track_variable(self, variable: Variable) -> None:
         # A `tf.train.Checkpoint` that has been read restores a variable as soon
@@ -91,6 +97,11 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 
 def in_stateless_scope() -> bool:
     return global_state.get_global_attribute("stateless_scope") is not None
+
+
+def value_of(variable: Variable) -> Any:
+    """As `variable.value`, which on torch takes as long as three operations."""
+    return variable.value if in_stateless_scope() else storage_of(variable)
 
 
 def in_forward_pass() -> bool:

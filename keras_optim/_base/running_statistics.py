@@ -11,11 +11,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
-from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
 
@@ -37,18 +35,17 @@ def guard(layers: Sequence[keras.Layer]) -> list[Variable]:
                 if not isinstance(layer, keras.layers.BatchNormalization):
                     continue
                 _restart(variable)
-            assign = functools.partial(_assign, variable, variable.dtype)
+            assign = functools.partial(_assign, variable)
             internals.patch_assign(variable, assign)
             guarded.append(variable)
     return guarded
 
 
-def _assign(variable: Variable, dtype: str, value: Any) -> Any:
-    """Under mixed precision, `variable.dtype` would be the layer's type."""
-    if internals.in_forward_pass():  # What the user assigns or loads holds.
-        value = ops.convert_to_tensor(value, dtype)
-        if tuple(value.shape) == shape_of(variable):
-            value = BACKEND.finite_or(value, variable.value)
+def _assign(variable: Variable, value: Any) -> Any:
+    # What the user assigns or loads holds.
+    if internals.in_forward_pass() and BACKEND.is_dense(value):
+        if value.shape == variable.shape:
+            value = BACKEND.finite_or(value, internals.value_of(variable))
     return type(variable).assign(variable, value)
 
 
