@@ -99,11 +99,6 @@ def in_stateless_scope() -> bool:
     return global_state.get_global_attribute("stateless_scope") is not None
 
 
-def value_of(variable: Variable) -> Any:
-    """As `variable.value`, which on torch takes as long as three operations."""
-    return variable.value if in_stateless_scope() else storage_of(variable)
-
-
 def in_forward_pass() -> bool:
     """Whether a layer is being called. `stateless_call` sets no context."""
     context = global_state.get_global_attribute("current_call_ctx")

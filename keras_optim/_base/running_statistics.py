@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
@@ -43,9 +44,9 @@ def guard(layers: Sequence[keras.Layer]) -> list[Variable]:
 
 def _assign(variable: Variable, value: Any) -> Any:
     # What the user assigns or loads holds.
-    if internals.in_forward_pass() and BACKEND.is_dense(value):
+    if internals.in_forward_pass() and ops.is_tensor(value):
         if value.shape == variable.shape:
-            value = BACKEND.finite_or(value, internals.value_of(variable))
+            return BACKEND.assign_finite(variable, value)
     return type(variable).assign(variable, value)
 
 

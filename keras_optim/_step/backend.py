@@ -197,6 +197,11 @@ class Backend:
         """The entries of `new` that are finite, and else those of `old`."""
         return ops.where(ops.isfinite(new), new, ops.cast(old, new.dtype))
 
+    def assign_finite(self, variable: Variable, value: Tensor) -> Tensor:
+        """Keras's `assign`, for the entries that are finite."""
+        value = self.finite_or(value, variable.value)
+        return type(variable).assign(variable, value)
+
     def guard_buffers(self, module: Any) -> None:
         """Keeps the statistics inside a torch module finite."""
 

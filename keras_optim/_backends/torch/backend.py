@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import torch
 
+from keras_optim import _keras_internals as internals
 from keras_optim._backends import hardware
 from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch import replicas as ranks
@@ -172,6 +173,19 @@ class TorchBackend(Backend):
     def finite_or(self, new: Tensor, old: Tensor) -> Tensor:
         new = new.detach()  # `isfinite` would launch twice as many kernels.
         return torch.where(new.abs() < math.inf, new, old)
+
+    def assign_finite(self, variable: Variable, value: Tensor) -> Tensor:
+        is_plain = (
+            type(value) is torch.Tensor and not torch.compiler.is_compiling()
+        )
+        if is_plain and not internals.in_stateless_scope():
+            old = internals.storage_of(variable).detach()
+            if type(old) is torch.Tensor and old.device == value.device:
+                # Keras's checks take as long as the guard, so go around them.
+                new = value.detach()
+                is_finite = new.is_cpu and math.isfinite(new.sum())
+                return old.copy_(new if is_finite else self.finite_or(new, old))
+        return super().assign_finite(variable, value)
 
     def guard_buffers(self, module: Any) -> None:
         for inner in module.modules():
