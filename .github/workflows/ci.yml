@@ -40,7 +40,8 @@ jobs:
         versions:
           - end: oldest
             python: "3.12"
-            keras: keras==3.13.2
+            # Triton 3.6's interpreter fails on the newest NumPy.
+            keras: keras==3.13.2 numpy==2.0.2
             jax: jax==0.7.2
             tensorflow: tensorflow-cpu==2.20.0
             torch: torch==2.11.0

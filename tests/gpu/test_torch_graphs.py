@@ -19,6 +19,11 @@ pytestmark = pytest.mark.backend("torch")
 SHAPES = [(8, 12), (8, 12), (12, 8), (3,)]
 
 
+class Positive(keras.constraints.Constraint):
+    def __call__(self, w):
+        return w * (w > 0)
+
+
 def replays_of(optimizer, gpu, **options):
     Run(optimizer, normal(SHAPES, 0), **options).steps(
         gradient_series(SHAPES, 4)
@@ -80,7 +85,7 @@ def test_a_registered_function_costs_only_its_users_their_graph(
 
 @pytest.mark.parametrize(
     ("constraint", "replays"),
-    [(keras.constraints.NonNeg(), 2), (lambda w: w * (w > 0), 0)],
+    [(keras.constraints.NonNeg(), 2), (Positive(), 0)],
     ids=["Keras's", "a user's"],
 )
 def test_only_a_user_s_constraint_costs_the_graph(constraint, replays, gpu):
