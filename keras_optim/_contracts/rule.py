@@ -131,7 +131,11 @@ class Rule:
             not loaded into an optimizer with another rate.
         optional_slots: Those whose presence does not change what the others
             mean. If a file lacks or adds any other, all start fresh.
-        low_bit_fault: What goes wrong with state in 8 or 16 bits, if anything.
+        float32_slots: Those that stay in float32 under a low-bit `state_dtype`.
+            Unlike with `Slot("exact")`, checkpoints that hold them in low bits
+            open from every kind of store.
+        low_bit_fault: What would go wrong with state in 8 or 16 bits. If there
+            is something, all slots count as `float32_slots`.
         keras_order: The slots as Keras's class of this name saves them: tuple
             by tuple, and within one by weight. None if there is no such class.
         keras_clock: The entries of the clock that it saves after those.
@@ -156,6 +160,7 @@ class Rule:
     largest_gradient = 1e18
     holds_rate = True
     optional_slots: tuple[str, ...] = ()
+    float32_slots: tuple[str, ...] = ()
     low_bit_fault: str | None = None
     keras_order: tuple[tuple[str, ...], ...] | None = None
     keras_clock: tuple[str, ...] = ()

@@ -16,7 +16,8 @@ from keras_optim.rules import checks
 class AdadeltaRule(rules.Rule):
     scope = "entry"
     holds_rate = False
-    low_bit_fault = "rounding feeds back into the step, which grows too large"
+    # The rounding of either would feed back into the step, and make it grow.
+    float32_slots = ("velocity", "delta_velocity")
     keras_order = (("velocity", "delta_velocity"),)
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:

@@ -16,17 +16,14 @@ from keras_optim.rules import checks
 class RMSpropRule(rules.Rule):
     scope = "entry"
     optional_slots = ("momentum",)
+    # Its rounding would add to the variance, and shrink steady steps.
+    float32_slots = ("mean",)
     keras_order = (("velocity",), ("momentum",), ("mean",))
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
         self.has_momentum = self.holds_rate = options.uses("momentum")
         self.centered = options.centered
-        if self.centered:
-            self.low_bit_fault = (
-                "rounding the mean adds to the variance, which shrinks the "
-                "step where gradients are steady"
-            )
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
         slots = {"velocity": rules.Slot("squared")}

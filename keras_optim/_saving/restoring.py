@@ -44,6 +44,8 @@ def restore(plan: Plan, paired: list[Saved]) -> None:
         for format_ in parameter.formats.values():
             if format_.key in arrays:
                 arrays |= _converted(format_, arrays, parameter.compute_dtype)
+                if format_.widened_from:  # Its scales start at 0.
+                    arrays.pop(format_.key + SCALE, None)
         for name, value in clock.items():
             if name in parameter.clock:
                 arrays[parameter.clock[name]] = value
@@ -71,6 +73,5 @@ def _converted(
         key: ops.convert_to_tensor(arrays[key], dtype_of(arrays[key]))
         for key in theirs.keys
     }
-    return ours.encode(
-        theirs.decode(tensors, compute_dtype), ops.zeros((), "int32"), 0
-    )
+    values = theirs.decode(tensors, compute_dtype)
+    return ours.encode(values, ops.zeros((), "int32"), 0)

@@ -18,6 +18,7 @@ from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import per_row
 from keras_optim._tensors import round_to
 from keras_optim._types import Shape
 from keras_optim._types import State
@@ -36,12 +37,17 @@ class Format:
         slot: What the rule asked for.
         dtype: The type of the variable; `"uint8"` means SFP codes.
         scales: What one SFP scale covers.
+        widened_from: If the rule keeps the slot in float32, the low-bit type in
+            which older checkpoints hold it. Such a slot still has its scales,
+            so that no variable changes its place. They are 0, unless a store
+            has just assigned codes and their scales.
     """
 
     key: str
     slot: Slot
     dtype: str
     scales: Literal["row", "tensor", None] = None
+    widened_from: str | None = None
 
     @classmethod
     def choose(
@@ -63,6 +69,14 @@ class Format:
         by_row = lazy or math.prod(shape[1:]) >= _MIN_SCALED_ROW
         return cls(key, slot, "uint8", "row" if by_row else "tensor")
 
+    def widened(self) -> "Format":
+        """The same variables, with the values in float32."""
+        if not self.is_dithered:
+            return self
+        return dataclasses.replace(
+            self, dtype="float32", widened_from=self.dtype
+        )
+
     @property
     def keys(self) -> list[str]:
         return [self.key, self.key + SCALE] if self.scales else [self.key]
@@ -83,16 +97,24 @@ class Format:
             own = shape if self.slot.shape is None else self.slot.shape
             yield self.key, own, self.dtype, start
             return
+        scales = shape[:1] if self.scales == "row" else ()
+        if self.widened_from:
+            yield self.key, shape, self.dtype, start
+            yield self.key + SCALE, scales, "float32", 0
+            return
         # The code of 1, times a scale, holds any constant exactly.
         scale = start**0.5 if self._is_root else start
         yield self.key, shape, "uint8", codes.ONE if start else 0
-        scales = shape[:1] if self.scales == "row" else ()
         yield self.key + SCALE, scales, "float32", scale or 1.0
 
     def decode(self, stored: State, compute_dtype: str) -> Tensor:
         x = stored[self.key]
         if self.scales:
-            x = dithering.from_sfp(x, stored[self.key + SCALE], self._is_root)
+            scale = stored[self.key + SCALE]
+            decoded = dithering.from_sfp(x, scale, self._is_root)
+            if self.dtype != "uint8":
+                decoded = ops.where(per_row(scale, x) > 0, decoded, x)
+            x = decoded
         return cast(x, compute_dtype)
 
     def encode(
@@ -112,6 +134,11 @@ class Format:
             return {self.key: dithering.to_bfloat16(x, noise)}
         pair = dithering.to_sfp(x, noise, self._is_root, self.scales == "row")
         return dict(zip(self.keys, pair))
+
+    def cleared_scales(self, stored: State) -> State:
+        """What goes with `encode` to mark a widened slot as holding values."""
+        keys = self.keys[1:] if self.widened_from else []
+        return {key: ops.zeros_like(stored[key]) for key in keys}
 
 
 def decode_weight(stored: State) -> Tensor:

@@ -66,6 +66,9 @@ class Parameter:
             )
             for name, slot in self.rule.slots(self.view).items()
         }
+        for name, format_ in formats.items():
+            if self.rule.low_bit_fault or name in self.rule.float32_slots:
+                formats[name] = format_.widened()
         self.formats = _shared(tuple(formats.items()))
         self.state: dict[str, Variable] = {}
         self.first_row = 0
@@ -101,8 +104,8 @@ class Parameter:
 
     @property
     def is_dithered(self) -> bool:
-        """Whether some slot is rounded with noise that depends on the place."""
-        return any(f.is_dithered for f in self.formats.values())
+        """Whether a slot's noise or scale depends on an entry's place."""
+        return any(f.is_dithered or f.scales for f in self.formats.values())
 
     @property
     def is_frozen(self) -> bool:
@@ -116,8 +119,9 @@ class Parameter:
 
     @functools.cached_property
     def is_encoded(self) -> bool:
-        """Whether some slot is not stored in the compute dtype."""
-        return any(f.dtype != self.compute_dtype for f in self.formats.values())
+        """Whether some slot is not stored plainly, in the compute dtype."""
+        formats = self.formats.values()
+        return any(f.dtype != self.compute_dtype or f.scales for f in formats)
 
     @functools.cached_property
     def starts_from_weight(self) -> bool:

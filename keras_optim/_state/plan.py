@@ -1,5 +1,6 @@
 """The plan made at build: all parameters, and the variables of their state."""
 
+import contextvars
 import dataclasses
 from collections.abc import Callable
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import HALF_TYPES
 from keras_optim._types import Shape
 from keras_optim._types import Variable
+
+WIDENED_FROM = contextvars.ContextVar[str | None]("widened_from", default=None)
+"""`Format.widened_from` of the variable that is being created.
+
+A checkpoint that has been read may fill a variable within `add_variable`.
+"""
 
 
 class Counters(NamedTuple):
@@ -115,13 +122,18 @@ class Plan:
                 self._add_clock(add_variable, recipe)
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
+            former = {f.key: f.widened_from for f in parameter.formats.values()}
             for key, shape, dtype, start in self.needed_state(parameter):
                 layout = self.placement.layout(parameter, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
-                with beside(parameter.weight):
-                    parameter.state[key] = self._add(
-                        add_variable, name, shape, dtype, start, layout
-                    )
+                token = WIDENED_FROM.set(former.get(key))
+                try:
+                    with beside(parameter.weight):
+                        parameter.state[key] = self._add(
+                            add_variable, name, shape, dtype, start, layout
+                        )
+                finally:
+                    WIDENED_FROM.reset(token)
                 self.placement.place(parameter, parameter.state[key])
 
     def split_clock(

@@ -105,7 +105,7 @@ class Update(Pass):
         )
         if self.parameter.rule.scope != "matrix":
             for format_ in self.slots.values():
-                if format_.scales and format_.slot.kind == "squared":
+                if format_.dtype == "uint8" and format_.slot.kind == "squared":
                     scale = stored[format_.key + SCALE]
                     return dithering.without_outliers(
                         values, scale, scalars.norm
@@ -180,7 +180,7 @@ class Update(Pass):
             self.check_shape(f"slot `{name}`", state[name], stored[format_.key])
             new |= format_.encode(
                 state[name], scalars.step, stream, gradient.rows, first_row
-            )
+            ) | format_.cleared_scales(stored)
         return {
             key: sparse.where_touched(gradient, x, stored[key])
             for key, x in new.items()

@@ -1,13 +1,11 @@
-"""Low-bit state takes steps of float32's size in the long run, or it warns."""
+"""Low-bit state takes steps of float32's size in the long run."""
 
 import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim import Adadelta
 from keras_optim import AdamW
 from keras_optim import Group
-from keras_optim import RMSprop
 from tests.cases import EXPORTED
 from tests.helpers import Run
 from tests.helpers import gradient_series
@@ -15,7 +13,8 @@ from tests.helpers import normal
 
 pytestmark = pytest.mark.slow
 SHAPE, STEPS = (32, 32), 600
-RULES = [(name, {}) for name in EXPORTED if name != "Adadelta"] + [
+RULES = [(name, {}) for name in EXPORTED] + [
+    ("RMSprop", {"centered": True}),
     ("SGD", {"momentum": 0.9}),
     ("RMSprop", {"momentum": 0.9}),
     ("Adam", {"amsgrad": True}),
@@ -49,15 +48,6 @@ def test_the_step_has_float32_s_size(name, options):
     steps = late_steps(Run(optimizer, normal([SHAPE], 0, 0.1) * 6), series)
     sizes = np.linalg.norm(steps, axis=(1, 2)).reshape(2, 3)
     np.testing.assert_allclose(sizes[:, 1:] / sizes[:, :1], 1, atol=0.1)
-
-
-@pytest.mark.parametrize("state_dtype", ["bfloat16", "sfp8"])
-@pytest.mark.parametrize(
-    ("cls", "options"), [(Adadelta, {}), (RMSprop, {"centered": True})]
-)
-def test_a_rule_that_low_bits_bias_warns(cls, options, state_dtype):
-    with pytest.warns(UserWarning, match="Use `state_dtype='float32'`"):
-        Run(cls(state_dtype=state_dtype, **options), [np.zeros(SHAPE)])
 
 
 @pytest.mark.parametrize("when", [0, 20])

@@ -133,22 +133,46 @@ def read_list(model, folder, name):
     model.optimizer.set_weights(values)
 
 
-@pytest.mark.parametrize("name", fixtures.CASES)
-@pytest.mark.parametrize(
-    "read",
-    [
-        pytest.param(read_orbax, marks=pytest.mark.backend("jax")),
-        pytest.param(read_tf, marks=pytest.mark.backend("tensorflow")),
-        read_list,
-    ],
-)
-def test_a_checkpoint_by_path_or_position_loads_whole(name, read, tmp_path):
+READERS = [
+    pytest.param(read_orbax, marks=pytest.mark.backend("jax")),
+    pytest.param(read_tf, marks=pytest.mark.backend("tensorflow")),
+    read_list,
+]
+
+
+def model_from(read, name, folder):
     form = read.__name__.removeprefix("read_")
-    shutil.unpack_archive(fixtures.stored(name, f"{form}.zip"), tmp_path)
+    shutil.unpack_archive(fixtures.stored(name, f"{form}.zip"), folder)
     model = fixtures.compiled(name)
-    read(model, tmp_path, name)
+    read(model, folder, name)
+    return model
+
+
+@pytest.mark.parametrize("name", fixtures.CASES)
+@pytest.mark.parametrize("read", READERS)
+def test_a_checkpoint_by_path_or_position_loads_whole(name, read, tmp_path):
+    model = model_from(read, name, tmp_path)
     assert_holds_the_stored_state(model, name)
     assert_resumes(model, name)
+
+
+@pytest.mark.parametrize("name", fixtures.WIDENED)
+@pytest.mark.parametrize("read", READERS)
+def test_low_bit_state_opens_into_float32_slots(name, read, tmp_path):
+    """Only the first update is stored: later ones are no longer rounded."""
+    models = [
+        keras.saving.load_model(fixtures.stored(name, "keras")),
+        model_from(read, name, tmp_path),
+        fixtures.compiled(name),
+    ]
+    models[2].set_weights(models[1].get_weights())
+    models[2].optimizer.load_own_variables(saved_state(models[1].optimizer))
+    for model in models:
+        truth = np.load(fixtures.stored(name, "npz")).values()
+        assert_close(fixtures.advance(model, [3]), truth)
+    first, *others = (fixtures.advance(model, [4]) for model in models)
+    for updates in others:
+        assert_close(updates, first)
 
 
 def test_a_stored_weight_file_loads():
