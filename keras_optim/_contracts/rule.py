@@ -138,6 +138,7 @@ class Rule:
             is something, all slots count as `float32_slots`.
         keras_order: The slots as Keras's class of this name saves them: tuple
             by tuple, and within one by weight. None if there is no such class.
+        keras_names: That class's names for the slots, where they differ.
         keras_clock: The entries of the clock that it saves after those.
 
     Example:
@@ -163,6 +164,7 @@ class Rule:
     float32_slots: tuple[str, ...] = ()
     low_bit_fault: str | None = None
     keras_order: tuple[tuple[str, ...], ...] | None = None
+    keras_names: Mapping[str, str] = {}
     keras_clock: tuple[str, ...] = ()
 
     def __init__(self, options: Options) -> None:

@@ -19,6 +19,10 @@ class AdadeltaRule(rules.Rule):
     # The rounding of either would feed back into the step, and make it grow.
     float32_slots = ("velocity", "delta_velocity")
     keras_order = (("velocity", "delta_velocity"),)
+    keras_names = {
+        "velocity": "accumulated_grad",
+        "delta_velocity": "accumulated_delta_var",
+    }
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
         return {

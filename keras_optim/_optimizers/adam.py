@@ -20,6 +20,7 @@ class AdamRule(rules.Rule):
     optional_slots = ("max_velocity",)
     clock = {"beta_1_power": 1.0, "beta_2_power": 1.0}
     keras_order = (("momentum", "velocity"), ("max_velocity",))
+    keras_names = {"max_velocity": "velocity_hat"}
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)

@@ -19,6 +19,7 @@ class RMSpropRule(rules.Rule):
     # Its rounding would add to the variance, and shrink steady steps.
     float32_slots = ("mean",)
     keras_order = (("velocity",), ("momentum",), ("mean",))
+    keras_names = {"mean": "average_gradient"}
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)

@@ -38,6 +38,7 @@ class ScheduleFreeRule(rules.Rule):
         "at_evaluation": 0.0,
     }
     keras_order = (("iterate", "velocity"),)
+    keras_names = {"iterate": "momentum"}
 
     def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
         return {

@@ -1,6 +1,8 @@
 """State that one of Keras's own optimizers saved, which goes by position."""
 
+from collections.abc import Mapping
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +100,7 @@ class KerasCheckpoint(Checkpoint):
 
     def _by_weight(self, plan: Plan) -> dict[int, Arrays] | None:
         """The arrays of each weight that fits, if they can be of the class."""
-        if (places := self._places(plan)) is None:
+        if (places := _places(plan, self._rule)) is None:
             return None
         rest = self._rest[: len(self._rest) - len(self._clock_names)]
         if len(rest) == len(places) + 1 and rest[0].shape == ():
@@ -117,20 +119,49 @@ class KerasCheckpoint(Checkpoint):
                 saved.pop(parameter.index, None)
         return saved or None
 
-    def _places(self, plan: Plan) -> list[tuple[Parameter, str]] | None:
-        """The weight and the key of each array that Keras's class saves."""
-        ruled = [p for p in plan.parameters if not p.is_overwritten]
-        if {p.route.rule for p in ruled} != {self._rule}:
-            return None
-        if (order := ruled[0].rule.keras_order) is None:
-            return None
-        return [
-            (parameter, key)
-            for together in ((keys.AVERAGE,), (keys.ACCUMULATOR,), *order)
-            for parameter in plan.parameters
-            for key in together
-            if _has(parameter, key, plan)
-        ]
+
+def listed(tree: Mapping[str, Any], plan: Plan, rule: str) -> list[Any] | None:
+    """The variables of Keras's class in its order, from a state tree of it.
+
+    None if `tree`, which has values by path, is not of that class.
+    """
+    counter, skips, _ = (variable.path for variable in plan.counters)
+    if skips in tree or (places := _places(plan, rule)) is None:
+        return None
+    scope = counter.removesuffix("iteration")
+    paths = [counter]
+    paths += [f"{scope}learning_rate"] * (f"{scope}learning_rate" in tree)
+    names = {
+        keys.ACCUMULATOR: "gradient_accumulator",
+        **RULES[rule].keras_names,
+    }
+    for parameter, key in places:
+        prefix = parameter.route.path.replace("/", "_")
+        paths.append(f"{scope}{prefix}_{names.get(key, key)}")
+    if not all(path in tree for path in paths):
+        return None
+    # Keras gives no name to the scalars of a clock.
+    updates = int(tree[counter]) // (plan.gradient_accumulation_steps or 1)
+    ruled = next(p for p in plan.parameters if not p.is_overwritten)
+    clock = assignments.clock_after(plan, ruled, updates)
+    scalars = [clock[name] for name in RULES[rule].keras_clock]
+    return [*(tree[path] for path in paths), *scalars]
+
+
+def _places(plan: Plan, rule: str) -> list[tuple[Parameter, str]] | None:
+    """The weight and the key of each array that Keras's class saves."""
+    ruled = [p for p in plan.parameters if not p.is_overwritten]
+    if {p.route.rule for p in ruled} != {rule}:
+        return None
+    if (order := ruled[0].rule.keras_order) is None:
+        return None
+    return [
+        (parameter, key)
+        for together in ((keys.AVERAGE,), (keys.ACCUMULATOR,), *order)
+        for parameter in plan.parameters
+        for key in together
+        if _has(parameter, key, plan)
+    ]
 
 
 def is_of_wrapper(arrays: Sequence[np.ndarray]) -> bool:
