@@ -61,6 +61,15 @@ def slots(model, index):
     return [state[key] for key in sorted(state) if key.startswith(f"{index}.")]
 
 
+def bare(weights):
+    """Copies that no model holds, so that they are routed by name."""
+    copies = []
+    for weight in weights:
+        with keras.name_scope(weight.path.split("/")[-2]):
+            copies.append(keras.Variable(array(weight), name=weight.name))
+    return copies
+
+
 def assert_continue_alike(first, second, x, y):
     for model in (first, second):
         fit(model, x, y)
@@ -120,10 +129,10 @@ def test_saved_routing_wins_where_names_shift(tmp_path):
 
 
 def test_the_same_config_routes_other_weights_afresh():
-    model, optimizer = mlp()[0], Muon()
-    optimizer.build(model.trainable_variables[:4])
+    weights, optimizer = bare(mlp()[0].weights), Muon()
+    optimizer.build(weights[:4])
     copy = Muon.from_config(optimizer.get_config())
-    copy.build(model.trainable_variables)
+    copy.build(weights)
     assert (optimizer.routing[2].rule, copy.routing[2].rule) == (
         "adamw",
         "muon",
@@ -249,6 +258,9 @@ def test_a_grown_vocabulary_keeps_the_other_weights_state(
     assert_close(updates, [np.full((7, 4), -0.1), *stepped(model)[1:]])
 
 
+@pytest.mark.skipif(
+    not hasattr(keras.callbacks, "OrbaxCheckpoint"), reason="Keras is too old."
+)
 def test_an_orbax_checkpoint_of_keras_s_adam_resumes(tmp_path):
     def descended(cls, steps):
         keras.backend.clear_session(free_memory=False)
@@ -359,4 +371,6 @@ def test_two_heads_stay_heads_in_a_model_saved_before_fit(tmp_path):
         rules = [record.rule for record in copy.optimizer.routing[::2]]
         assert rules == ["muon", "adamw", "adamw"]
     with pytest.warns(UserWarning, match="saved with `model=`"):
-        Muon.from_config(model.optimizer.get_config()).build(model.weights[2:])
+        Muon.from_config(model.optimizer.get_config()).build(
+            bare(model.weights[2:])
+        )

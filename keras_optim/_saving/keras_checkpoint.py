@@ -128,6 +128,10 @@ def listed(tree: Mapping[str, Any], plan: Plan, rule: str) -> list[Any] | None:
     counter, skips, _ = (variable.path for variable in plan.counters)
     if skips in tree or (places := _places(plan, rule)) is None:
         return None
+    # Keras has named its classes in several ways: "rmsprop" and "rm_sprop".
+    alike = {path.replace("_", "").lower(): path for path in tree}
+    if counter not in tree:
+        counter = alike.get(counter.replace("_", "").lower(), counter)
     scope = counter.removesuffix("iteration")
     paths = [counter]
     paths += [f"{scope}learning_rate"] * (f"{scope}learning_rate" in tree)
