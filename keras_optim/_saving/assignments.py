@@ -34,7 +34,7 @@ class ClockKeeper:
         self._plan = weakref.ref(plan)
         # Once a clock is assigned, its owner keeps it. On JAX that is also how
         # steps write, and they must not wait for a look at the moments.
-        self._is_watching = True
+        self._is_watching = bool(_by_clock(plan))
         # The updates that a clock was last set for, by its first weight.
         self._set_for: dict[int, int] = {}
         hooks.after(plan.counters.iterations, "assign", self._on_iterations)
@@ -54,7 +54,7 @@ class ClockKeeper:
             if value == 0:  # As in Keras, this starts bias correction anew.
                 for members in _by_clock(plan):
                     self._set(plan, members[0], 0)
-                self._is_watching = True
+                    self._is_watching = True
                 return
         if self._is_watching:
             self._catch_up(plan, None)

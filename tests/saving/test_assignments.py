@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import keras_optim
+from keras_optim._saving import assignments
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -66,6 +67,14 @@ def test_as_in_keras_step_0_starts_bias_correction_anew():
         run.steps(SERIES[:5]).optimizer.iterations.assign(0)
         run.steps(SERIES[5:])
     assert_close(runs[1].updates, runs[0].updates)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_steps_do_not_wait_for_a_look_at_the_state(name, monkeypatch):
+    run, reads = both(name)[1].step(SERIES[0]), []
+    monkeypatch.setattr(assignments, "to_numpy", lambda x: reads.append(x) or 0)
+    run.step(SERIES[1]).compiled_step(SERIES[2])
+    assert not reads
 
 
 @pytest.mark.parametrize(
