@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+import keras_optim
 from integration_tests import processes
 from integration_tests.models import LOSS
 from integration_tests.models import fit
@@ -14,11 +15,13 @@ from keras_optim import Adam
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
+from tests.fixtures import advance
 from tests.fixtures.checkpoints import write_orbax
 from tests.helpers import BACKEND
 from tests.helpers import array
 from tests.helpers import assert_close
 from tests.helpers import assert_same
+from tests.helpers import python_branches
 from tests.helpers import saved_state
 
 RESUME = """
@@ -275,6 +278,33 @@ def test_an_orbax_checkpoint_of_keras_s_adam_resumes(tmp_path):
 
     write_orbax(descended(keras.optimizers.Adam, 8), tmp_path)
     assert descended(Adam, 4).get_weights()[0] == pytest.approx(-1.2, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adadelta", {"epsilon": 0.01}),
+        ("RMSprop", {"centered": True, "momentum": 0.5}),
+        ("Nadam", {"gradient_accumulation_steps": 2}),
+        ("Adam", {"amsgrad": True, "beta_2": 0.5, "use_ema": True}),
+    ],
+)
+def test_a_state_tree_of_keras_s_class_resumes(name, options):
+    models = []
+    for package in (keras.optimizers, keras_optim):
+        keras.backend.clear_session(free_memory=False)
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])
+        model.compile(getattr(package, name)(0.1, **options), "mse")
+        model.optimizer.build(model.trainable_variables)
+        models.append(model)
+    with python_branches():
+        advance(models[0], range(3))
+        models[1].set_state_tree(models[0].get_state_tree("numpy_array"))
+        truth = advance(models[0], range(3, 6))
+    assert_close(advance(models[1], range(3, 6)), truth)
+    for model in models:
+        model.optimizer.finalize_variable_values(model.trainable_variables)
+    assert_close(*(model.get_weights() for model in models))
 
 
 def test_a_newer_format_is_refused():

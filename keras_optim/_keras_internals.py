@@ -10,7 +10,6 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Sequence
 from typing import Any
@@ -256,8 +255,11 @@ def patch_wrapper_class(subclass: type, inner_class: type) -> None:
     wrapper.__init__ = __init__
 
 
-def patch_state_trees(check: Callable[[Any, Container[str]], None]) -> None:
-    """Has `Model.set_state_tree` first call `check(optimizer, paths)`.
+def patch_state_trees(
+    before: Callable[[Any, dict[str, Any]], None],
+    after: Callable[[Any, dict[str, Any]], None],
+) -> None:
+    """Has `Model.set_state_tree` call these with `(optimizer, values by path)`.
 
     It loads Orbax checkpoints, and assigns by path without asking an optimizer.
     """
@@ -265,10 +267,15 @@ def patch_state_trees(check: Callable[[Any, Container[str]], None]) -> None:
 
     @functools.wraps(plain)
     def set_state_tree(self: keras.Model, state_tree: Any) -> None:
-        saved = state_tree.get("optimizer_variables", {})
-        for optimizer in unwrapped(getattr(self, "optimizer", None)):
-            check(optimizer, self._flatten_nested_dict(saved))
+        saved = self._flatten_nested_dict(
+            state_tree.get("optimizer_variables", {})
+        )
+        optimizers = unwrapped(getattr(self, "optimizer", None))
+        for optimizer in optimizers:
+            before(optimizer, saved)
         plain(self, state_tree)
+        for optimizer in optimizers:
+            after(optimizer, saved)
 
     keras.Model.set_state_tree = set_state_tree
 

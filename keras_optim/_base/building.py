@@ -83,7 +83,6 @@ def _assemble(
         plan, optimizer.fast_path, replicas, registered_for
     )
     validation.check_plan(plan)
-    validation.warn_of_low_bits(plan)
 
     # Nothing raises from here on, so a failed build leaves no variables.
     settings.materialize(optimizer, dtype)

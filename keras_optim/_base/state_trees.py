@@ -1,7 +1,8 @@
-"""Refuses a state tree, such as Orbax's, that was saved under other routing.
+"""Loads state trees, such as Orbax's, in which Keras assigns what names match.
 
-A tree holds no routing, and Keras assigns whatever names match. Muon's momentum
-would pass for Adam's, beside a second moment of zero.
+A tree that was saved under other routing is refused: Muon's momentum would pass
+for Adam's, beside a second moment of zero. A tree of Keras's own class is
+converted, as some of its state has other names or another meaning.
 """
 
 from collections.abc import Container
@@ -9,18 +10,25 @@ from typing import Any
 
 from keras_optim import _keras_internals as internals
 from keras_optim._contracts.rule import RULES
+from keras_optim._saving import keras_checkpoint
 from keras_optim._state.plan import Plan
 
 
 def install(base: Any) -> None:
-    """Checks the trees of models whose optimizer is an instance of `base`."""
+    """Takes on the trees of models whose optimizer is an instance of `base`."""
 
     def check(optimizer: Any, paths: Container[str]) -> None:
         if isinstance(optimizer, base):
             handle = optimizer._handle()
             _check(handle.rule_name, handle.plan, paths)
 
-    internals.patch_state_trees(check)
+    def convert(optimizer: Any, tree: dict[str, Any]) -> None:
+        handle = optimizer._handle() if isinstance(optimizer, base) else None
+        if handle and (plan := handle.plan):
+            if values := keras_checkpoint.listed(tree, plan, handle.rule_name):
+                optimizer.set_weights(values)
+
+    internals.patch_state_trees(check, convert)
 
 
 def _check(rule: str, plan: Plan | None, paths: Container[str]) -> None:

@@ -1,7 +1,6 @@
 """Checks of classes, weights and rules, before any state is created."""
 
 import functools
-import warnings
 from typing import Any
 
 import keras
@@ -61,22 +60,6 @@ def check_plan(plan: Plan) -> None:
         is_own = type(parameter.rule).__module__.startswith("keras_optim.")
         if parameter.size and not is_own:
             BACKEND.try_out(functools.partial(_update, parameter, plan))
-
-
-def warn_of_low_bits(plan: Plan) -> None:
-    rules = {
-        p.route.rule: p.rule.low_bit_fault
-        for p in plan.parameters
-        if p.rule.low_bit_fault
-        and any(f.is_dithered for f in p.formats.values())
-    }
-    for name, fault in rules.items():
-        warnings.warn(
-            f"Low-bit state does not suit the rule {name!r} with these "
-            f"arguments: {fault}. Use `state_dtype='float32'`, for the "
-            "optimizer or in the `options` of a `Group`.",
-            stacklevel=2,
-        )
 
 
 def check_constraint(parameter: Parameter) -> None:

@@ -25,6 +25,7 @@ from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state import keys
+from keras_optim._state.plan import WIDENED_FROM
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._state.statistics import Statistics
@@ -331,9 +332,11 @@ def load_extras_after_build(cls: Any, saver_of: Callable[[Any], Saver]) -> None:
 
 
 def keep_stored_dtype(variable: Variable) -> None:
-    """Gives a new counter the type that stored checkpoints hold for it."""
+    """Gives a new variable the type that stored checkpoints hold for it."""
     if variable.name.endswith(("skipped_steps", keys.HAS_AVERAGE)):
         BACKEND.save_as_int32(variable)
+    elif dtype := WIDENED_FROM.get():
+        BACKEND.save_as_bits(variable, dtype)
 
 
 def _may_add_extras(cls: Any) -> bool:

@@ -147,6 +147,9 @@ class Backend:
     def save_as_int32(self, counter: Variable) -> None:
         """Keeps the type that the backend's own checkpoints hold for it."""
 
+    def save_as_bits(self, variable: Variable, dtype: str) -> None:
+        """Lets those checkpoints hold a float32 variable under that type."""
+
     def export_with(
         self, optimizer: Any, variables: dict[str, Variable]
     ) -> None:

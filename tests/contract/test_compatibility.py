@@ -175,6 +175,16 @@ def test_low_bit_state_opens_into_float32_slots(name, read, tmp_path):
         assert_close(updates, first)
 
 
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("name", fixtures.WIDENED)
+def test_float32_slots_go_through_a_new_tf_checkpoint(name, tmp_path):
+    model, other = fixtures.compiled(name), fixtures.compiled(name)
+    fixtures.advance(model, range(2))
+    checkpoints.write_tf(model, tmp_path)
+    read_tf(other, tmp_path, name)
+    assert_same(other.optimizer.variables[:-2], model.optimizer.variables[:-2])
+
+
 def test_a_stored_weight_file_loads():
     model = fixtures.build()
     keras_optim.load_weights(model, fixtures.FOLDER / "weights.safetensors")

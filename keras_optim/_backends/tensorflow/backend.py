@@ -80,25 +80,42 @@ class TensorFlowBackend(Backend):
 
     def save_as_int32(self, counter: Variable) -> None:
         # The variable is int64, as TensorFlow keeps int32 ones on the host,
-        # where XLA on a GPU cannot reach them. `tf.train.Checkpoint` reads only
-        # the type that it would write.
+        # where XLA on a GPU cannot reach them.
+        self._save_as(counter, lambda x: tf.cast(x, tf.int32), lambda x: x)
+
+    def save_as_bits(self, variable: Variable, dtype: str) -> None:
+        def decode(x: Tensor) -> Tensor:
+            # The bits have an axis more. Older checkpoints hold the values.
+            is_bits = x.shape.rank > len(variable.shape)
+            return tf.bitcast(x, tf.float32) if is_bits else x
+
+        self._save_as(variable, lambda x: tf.bitcast(x, dtype), decode)
+
+    def _save_as(self, variable: Variable, encode: Any, decode: Any) -> None:
+        """`tf.train.Checkpoint` reads only the type that it would write."""
         # A SavedModel records the variable's own type, so it must get that.
-        saved_as, tracked = [tf.int32], counter._trackable_children
+        is_exported, tracked = [False], variable._trackable_children
 
         def children(save_type: Any = "checkpoint", **options: Any) -> Any:
-            saved_as[0] = tf.int64 if save_type == "savedmodel" else tf.int32
+            is_exported[0] = save_type == "savedmodel"
             return tracked(save_type, **options)
 
         def serialize() -> dict[str, Tensor]:
-            value = self.store().read(counter)
-            return {"VARIABLE_VALUE": tf.cast(value, saved_as[0])}
+            value = self.store().read(variable)
+            return {
+                "VARIABLE_VALUE": value if is_exported[0] else encode(value)
+            }
 
         def restore(tensors: dict[str, Tensor]) -> Any:
-            return self.store().write(counter, tensors["VARIABLE_VALUE"])
+            value = tensors["VARIABLE_VALUE"]
+            is_own = value.dtype == variable.dtype
+            return self.store().write(
+                variable, value if is_own else decode(value)
+            )
 
-        counter._trackable_children = children
-        counter._serialize_to_tensors = serialize
-        counter._restore_from_tensors = restore
+        variable._trackable_children = children
+        variable._serialize_to_tensors = serialize
+        variable._restore_from_tensors = restore
 
     def export_with(
         self, optimizer: Any, variables: dict[str, Variable]
