@@ -9,6 +9,7 @@ import inspect
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
@@ -328,6 +329,35 @@ def patch_assign(variable: Variable, assign: Callable[[Any], Any]) -> None:
     and in any other loop.
     """
     shadow(variable, "assign", assign)
+
+
+def watch(target: Any, name: str, listener: Callable[[Any, Any], None]) -> None:
+    """Calls `listener(target, x)` after each call of the method `name` on `x`.
+
+    It replaces any earlier listener. An optimizer hears in no other way of a
+    variable's `assign`, which moves state by name, or of a layer's
+    `load_own_variables`, which zeroes LoRA's factors.
+    """
+    shadow(target, name, _Hook(target, name, listener))
+
+
+class _Hook:
+    """It does not keep its target alive, and a copy has no listener."""
+
+    def __init__(
+        self, target: Any, name: str, listener: Callable[[Any, Any], None]
+    ) -> None:
+        self._target, self._listener = weakref.ref(target), listener
+        self._method = getattr(type(target), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        target = self._target()
+        result = self._method(target, *args, **kwargs)
+        self._listener(target, (*args, *kwargs.values())[0])
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._method, self._target())
 
 
 def shadow(target: Any, name: str, value: Any) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_optim import _keras_internals as internals
 from keras_optim._arguments.settings import Schedule
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Options
-from keras_optim._saving import hooks
 from keras_optim._state.bucket import grouped
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -37,12 +37,12 @@ class ClockKeeper:
         self._is_watching = bool(_by_clock(plan))
         # The updates that a clock was last set for, by its first weight.
         self._set_for: dict[int, int] = {}
-        hooks.after(plan.counters.iterations, "assign", self._on_iterations)
+        internals.watch(plan.counters.iterations, "assign", self._on_iterations)
         for parameter in plan.parameters:
             for variable in _clock_variables(parameter).values():
-                hooks.after(variable, "assign", self._on_clock)
+                internals.watch(variable, "assign", self._on_clock)
             for variable in _moments(parameter) if parameter.rule.clock else ():
-                hooks.after(variable, "assign", self._on_moment)
+                internals.watch(variable, "assign", self._on_moment)
 
     def _on_clock(self, variable: Variable, value: Any) -> None:
         self._is_watching = False

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._routing.owners import owners_of
-from keras_optim._saving import hooks
 from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -36,8 +36,7 @@ def keep_learning(optimizer: Any, plan: Plan) -> None:
 
     for layer in _layers(optimizer, plan):
         _revive(layer, plan)
-        # A file may hold no optimizer, or have it before the layers.
-        hooks.after(layer, "load_own_variables", on_load)
+        internals.watch(layer, "load_own_variables", on_load)
 
 
 def factors(optimizer: Any, plan: Plan) -> list[Parameter]:
