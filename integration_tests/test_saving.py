@@ -79,6 +79,7 @@ def assert_continue_alike(first, second, x, y):
     assert_same(first.get_weights(), second.get_weights())
 
 
+@pytest.mark.filterwarnings("ignore:.*micro-batches pending")
 def test_resume_in_a_new_process_and_on_another_backend(tmp_path):
     model, x, y = mlp()
     rate = keras.optimizers.schedules.CosineDecay(0.02, 20)

@@ -96,7 +96,7 @@ class _Tables:
         for layer in self.is_named:
             if (table := internals.table_of(layer)) is not None:
                 on_dense = functools.partial(self._on_dense, layer, _DENSE)
-                TableMark(self.lookups.stands_for_dense, on_dense).put_on(table)
+                TableMark(on_dense).put_on(table)
                 found += (
                     [table] if table.trainable and not _other_use(layer) else []
                 )

@@ -18,9 +18,6 @@ class Lookups:
         tables: Returns the variables whose gradients are to be rows now.
     """
 
-    stands_for_dense = False
-    """Whether it replaces dense gradients, whose zero rows touch nothing."""
-
     def __init__(
         self, model: Any, tables: Callable[[], list[Variable]]
     ) -> None:
@@ -37,7 +34,6 @@ class Lookups:
 class TableMark(NamedTuple):
     """What the optimizer has to know of a table that should give rows."""
 
-    stands_for_dense: bool
     on_dense_gradient: Callable[[], None]
 
     def put_on(self, table: Variable) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 import keras
 
-from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.store import Store
 from keras_optim._contracts.view import MatrixView
 from keras_optim._routing.route import OVERWRITE
@@ -111,11 +110,6 @@ class Parameter:
     def is_frozen(self) -> bool:
         """Whether the weight has been frozen since build."""
         return self.was_trainable and not self.weight.trainable
-
-    @property
-    def rows_stand_for_dense(self) -> bool:
-        mark = TableMark.of(self.weight)
-        return mark is not None and mark.stands_for_dense
 
     @functools.cached_property
     def is_encoded(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from keras_optim import Muon
 from tests.cases import CASES
 from tests.cases import make
+from tests.helpers import BACKEND
 from tests.helpers import Run
 from tests.helpers import assert_close
 from tests.helpers import gradient_series
@@ -19,6 +21,12 @@ from tests.references import rules
 from tests.references.step import train
 
 pytestmark = [pytest.mark.backend("jax"), pytest.mark.usefixtures("gpu")]
+HAS_PALLAS = BACKEND == "jax" and bool(
+    find_spec("jax.experimental.pallas.triton")
+)
+of_the_kernel = pytest.mark.skipif(
+    not HAS_PALLAS, reason="This JAX lacks Pallas's Triton backend."
+)
 
 
 @pytest.mark.parametrize("shape", [(131, 300), (260, 130), (136, 136)])
@@ -28,7 +36,9 @@ def test_float16_with_symmetric_products(shape):
     grads = [1e-12 * u @ vt, u / places @ vt, 1e25 * u / places**2 @ vt]
     optimizer = Muon(1, weight_decay=0, rms_rate=None, fast_path=True)
     run = Run(optimizer, [np.zeros(shape)] * 3).step(grads)
-    assert path_of(optimizer).startswith("XLA on gpu (with Pallas)")
+    assert path_of(optimizer).startswith(
+        "XLA on gpu" + " (with Pallas)" * HAS_PALLAS
+    )
     for update, g, limit in zip(run.updates, grads, (0.02, 0.02, 0.08)):
         assert relative_error(-update, rules.orthogonalize(g)) < limit
 
@@ -53,6 +63,7 @@ def test_a_step_skips_without_a_branch(name):
     assert "cond[" not in str(traced)
 
 
+@of_the_kernel
 @pytest.mark.parametrize("fault", ["cannot build", "disagrees"])
 def test_a_faulty_kernel_warns_once_and_is_dropped(fault, monkeypatch):
     from keras_optim._backends.jax import symmetric
@@ -81,6 +92,7 @@ def test_xla_s_products_serve_a_jax_without_the_kernel_s_backend(monkeypatch):
     assert_close(run.updates, train(rules.muon, weights, series, 0.1), 0.02)
 
 
+@of_the_kernel
 def test_the_kernel_lowers_for_a_gpu():
     """Triton's compiler for it comes only with JAX's CUDA plugin."""
     import jax

@@ -42,7 +42,6 @@ class _Pass:
 
 
 class JaxLookups(Lookups):
-    stands_for_dense = True
     _pass: _Pass | None = None
 
     def take(self, table: Variable, ids: Tensor) -> Tensor | None:

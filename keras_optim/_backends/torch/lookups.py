@@ -21,8 +21,6 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 class TorchLookups(Lookups):
     """DDP wants dense gradients, so it is told to leave the tables to this."""
 
-    stands_for_dense = True
-
     def __init__(
         self, model: Any, tables: Callable[[], list[Variable]]
     ) -> None:
