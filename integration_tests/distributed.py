@@ -258,7 +258,7 @@ def start(kind, rank, ports, local_devices):
 
 def main(folder, kind, rank, ports, local_devices):
     # As with a real model, the weights are then more than two chunks.
-    ENGINE.chunk_size = {"cpu": 2048, "gpu": 2048}
+    ENGINE.chunk_size = lambda device: 2048
     folder, devices = (
         pathlib.Path(folder),
         start(kind, rank, ports, local_devices),
