@@ -14,13 +14,11 @@ demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
 # Tests spend most of their time compiling, and this makes that three times as
-# fast. XLA's graph passes stay on. Tests on other versions do without, as
-# `default-flags` does.
-FLAGS_jax := --xla_backend_optimization_level=0 \
-	--xla_cpu_parallel_codegen_split_count=1 \
+# fast. XLA's graph passes stay on. `default-flags` and `package` do without.
+UNOPTIMIZED := --xla_backend_optimization_level=0
+FLAGS_jax := $(UNOPTIMIZED) --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
-FLAGS_tensorflow := --xla_backend_optimization_level=0 \
-	--xla_cpu_parallel_codegen_split_count=1 \
+FLAGS_tensorflow := $(UNOPTIMIZED) --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
 # Tests run in two halves: TensorFlow crashes once a process has compiled too much.
@@ -43,10 +41,9 @@ $(CHECK): check-%: .venv/ready
 	KERAS_BACKEND=torch $(PYTEST) $(HALF_$*) -m "not slow"
 
 # After lint, the longest jobs come first.
-test: .venv/ready
+test: .venv-colab/ready .venv-hub/ready .venv-oldest/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync lint \
-		$(foreach b,$(BACKENDS),unit-$b integration-$b) colab package \
-		default-flags hub oldest docs
+		$(UNIT) $(INTEGRATION) colab package hub default-flags oldest docs
 
 # These two run in the active environment, which needs pytest.
 gpu:
@@ -83,18 +80,19 @@ package: .venv/ready
 
 hub: .venv-hub/ready
 	for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend PYTHONPATH=.venv-hub \
+		KERAS_BACKEND=$$backend PYTHONPATH=.venv-hub XLA_FLAGS=$(UNOPTIMIZED) \
 		$(PYTEST) integration_tests/keras_hub || exit 1; \
 	done
 
 colab: .venv-colab/ready
-	PYTHONPATH=.venv-colab $(MAKE) versions PYTHON=$(BIN)/python
+	PYTHONPATH=.venv-colab XLA_FLAGS=$(UNOPTIMIZED) \
+		$(MAKE) versions PYTHON=$(BIN)/python
 
 # `package` tries the oldest Keras on JAX. This tries it on the other two.
 oldest: .venv-oldest/ready
 	for backend in tensorflow torch; do \
 		KERAS_BACKEND=$$backend PYTHONPATH=.venv-oldest \
-		$(PYTEST) tests/contract/test_compatibility.py tests/routing || exit 1; \
+		$(PYTEST) integration_tests/versions tests/routing/test_lookup.py || exit 1; \
 	done
 
 docs: .venv/ready

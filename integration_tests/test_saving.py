@@ -323,6 +323,7 @@ def test_saving_through_the_loss_scale_optimizer(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*micro-batches pending")
 def test_backup_and_restore(tmp_path):
     class Crash(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):

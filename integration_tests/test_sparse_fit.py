@@ -17,6 +17,7 @@ from keras_optim import RowwiseAdagrad
 from keras_optim import SparseRows
 from keras_optim import use_sparse_gradients
 from keras_optim._step import gradients
+from tests.helpers import BACKEND
 from tests.helpers import array
 from tests.helpers import assert_close
 from tests.helpers import assert_same
@@ -114,7 +115,12 @@ def received(monkeypatch):
     ],
     ids=["muon", "clipped", "accumulated", "lazy-compiled", "dense-rule-eager"],
 )
-def test_equals_the_dense_run(make, options, received):
+def test_equals_the_dense_run(make, options, received, monkeypatch):
+    if BACKEND == "torch":  # Inductor would take a minute for the model.
+        import torch
+
+        traced = functools.partial(torch.compile, backend="aot_eager")
+        monkeypatch.setattr(torch, "compile", traced)
     sparse = trained(True, make, **options)[1]
     assert received == {"item_table", "user_table"}
     options.pop("jit_compile", None)

@@ -1,6 +1,9 @@
 """One row per exported optimizer. The contract suite runs on all of them."""
 
 import dataclasses
+import os
+
+import keras
 
 import keras_optim
 from tests.references import rules
@@ -105,6 +108,24 @@ EXPORTED = [
     if isinstance(cls := getattr(keras_optim, name), type)
     and issubclass(cls, keras_optim.rules.Optimizer)
 ]
+
+ONE_OF_EACH_KIND = [
+    "AdamW",
+    "Muon",
+    "RowwiseAdagrad",
+    "SOAP",
+    "ScheduleFreeAdamW",
+]
+
+
+def swept(on="torch", sample=ONE_OF_EACH_KIND):
+    """The optimizers for a test of code that all rules share.
+
+    XLA compiles a step for each, so only one backend takes them all, unless
+    `ALL_RULES` is set. The rules' own arithmetic is tested on every backend.
+    """
+    takes_all = keras.backend.backend() == on or os.environ.get("ALL_RULES")
+    return EXPORTED if takes_all else sample
 
 
 OWN_THEIR_DECAY = ("Ftrl", "ScheduleFreeAdamW")

@@ -28,6 +28,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: make -j2 --keep-going --output-sync ${{ matrix.targets }}
+        env:
+          ALL_RULES: "1"
 
   versions:
     name: ${{ matrix.versions.end }} ${{ matrix.backend }}

@@ -10,8 +10,8 @@ from keras_optim import SGD
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
-from tests.cases import EXPORTED
 from tests.cases import make
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import assert_close
 from tests.helpers import gradient_series
@@ -108,7 +108,7 @@ def test_a_bad_option_is_named(options, message):
         Run(Muon(groups=[Group("w2", options=options)]), WEIGHTS)
 
 
-@pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.parametrize("name", swept())
 def test_every_optimizer_takes_the_model(name):
     """Only the layer tells that this kernel is a stack of two matrices."""
     layer = keras.layers.EinsumDense("abc,bcd->abd", (2, 3), name="mixer")

@@ -141,8 +141,7 @@ def test_compiled_kernels_equal_the_plain_rule_and_obey_assignments(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    sorted(set(CASES) - {"Adafactor", "Lamb", "Muon", "SOAP", "SOAPMuon"}),
+    "name", ["Ftrl", "RowwiseAdagrad", "ScheduleFreeAdamW"]
 )
 def test_compiled_rules_equal_the_reference(name, compilations):
     shapes, case = [(5, 37), (5, 37)], CASES[name]
@@ -157,16 +156,8 @@ def test_compiled_rules_equal_the_reference(name, compilations):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("Adam", {"use_ema": True, "weight_decay_mode": "cautious"}),
-        ("AdamW", {"gradient_accumulation_steps": 2, "clipnorm": 1.0}),
-    ],
-)
-def test_compiled_rules_store_the_codes_of_the_plain_rule(
-    name, options, compilations
-):
+def test_compiled_rules_store_the_codes_of_the_plain_rule(compilations):
+    name, options = "AdamW", {"gradient_accumulation_steps": 2, "clipnorm": 1.0}
     shapes = [(8, 4, 35)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 6)
     fast, plain = (

@@ -6,19 +6,22 @@ import pytest
 import keras_optim
 from keras_optim import AdamW
 from keras_optim import Group
-from tests.cases import EXPORTED
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import gradient_series
 from tests.helpers import normal
 
 pytestmark = pytest.mark.slow
 SHAPE, STEPS = (32, 32), 600
-RULES = [(name, {}) for name in EXPORTED] + [
+VARIANTS = [
     ("RMSprop", {"centered": True}),
     ("SGD", {"momentum": 0.9}),
     ("RMSprop", {"momentum": 0.9}),
     ("Adam", {"amsgrad": True}),
 ]
+# A long run is quickest on JAX.
+NAMES = swept("jax", ["AdamW", "Adadelta", "RMSprop"])
+RULES = [(x, {}) for x in NAMES] + [x for x in VARIANTS if x[0] in NAMES]
 
 
 def late_steps(run, series):

@@ -13,8 +13,8 @@ from keras_optim import AdamW
 from keras_optim import Muon
 from keras_optim import sfp
 from tests.cases import CASES
-from tests.cases import EXPORTED
 from tests.cases import make
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -114,11 +114,10 @@ def test_bytes_of_state_per_weight(cls, limit):
     assert size / sum(w.size for w in weights) <= limit
 
 
-@pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.parametrize("name", swept())
 @pytest.mark.parametrize(
     ("state_dtype", "tolerance"), [("bfloat16", 0.02), ("sfp8", 0.15)]
 )
-@pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
 def test_low_bit_state_follows_float32(name, state_dtype, tolerance):
     shapes = [(32, 32), (1024,)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 5)

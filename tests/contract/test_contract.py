@@ -12,6 +12,7 @@ from tests.cases import CASES
 from tests.cases import EXPORTED
 from tests.cases import OWN_THEIR_DECAY
 from tests.cases import make
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -54,7 +55,7 @@ def test_fast_path_and_plain_rule_equal_the_reference(name, variant):
     assert_close(fast, plain, case.tolerance)
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", swept())
 def test_cautious_decay(name, fast_path):
     if name in OWN_THEIR_DECAY:
         with pytest.raises(ValueError, match="cannot be 'cautious'"):
@@ -102,11 +103,10 @@ def test_config_round_trip(name):
         Run(optimizer, normal([(4, 4)], 0))
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", swept())
 @pytest.mark.parametrize(
     ("dtype", "state_dtype"), [("float32", None), ("bfloat16", "sfp8")]
 )
-@pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
 def test_exact_resume_and_skips_that_leave_no_trace(name, dtype, state_dtype):
     shapes = [(32, 32), (5,)]
     series = gradient_series(shapes, 9)
@@ -130,7 +130,7 @@ def test_exact_resume_and_skips_that_leave_no_trace(name, dtype, state_dtype):
     assert all(np.isfinite(u).all() and u.any() for u in first.updates)
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", swept())
 def test_compiled_step_obeys_skip_and_assignments_without_recompiling(name):
     case = CASES[name]
     weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 5)
@@ -149,7 +149,7 @@ def test_compiled_step_obeys_skip_and_assignments_without_recompiling(name):
     assert_close(run.updates, truth, case.tolerance)
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", swept())
 def test_sparse_gradient_with_duplicates_equals_the_dense_one(name):
     weights, options = (
         normal([(5, 5)], 0),

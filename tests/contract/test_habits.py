@@ -9,8 +9,8 @@ import pytest
 from keras_optim import SGD
 from keras_optim import Adam
 from tests.cases import CASES
-from tests.cases import EXPORTED
 from tests.cases import make
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -109,7 +109,7 @@ def test_a_reset_starts_the_run_anew(cls, options, reset, step):
     assert_close(run.updates, fresh.steps([[[1.0]], [[-2.0]]]).updates)
 
 
-@pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.parametrize("name", swept())
 @pytest.mark.parametrize("reset", [zero_all, lambda x: x.reset_state()])
 def test_every_rule_takes_a_reset(name, reset):
     shapes = CASES[name].shapes[:1]

@@ -84,17 +84,12 @@ def test_fit_gives_the_plain_path_s_updates(task, gpu):
     assert_close(updates, fitted(task, Muon(fast_path=False)), 0.03)
 
 
-def test_the_same_bits_twice(gpu):
-    assert_same(*(fitted(mlp, Muon()) for _ in range(2)))
+def test_the_same_bits_twice(gpu, monkeypatch):
+    """On torch, the second run launches each kernel itself, without a graph."""
+    first = fitted(mlp, Muon())
     if BACKEND == "torch":
-        assert gpu.cost.replays == 2 * (STEPS - 2)
-
-
-@pytest.mark.backend("torch")
-def test_the_same_bits_with_and_without_the_graph(gpu, monkeypatch):
-    from keras_optim._backends.torch import graphs
-
-    replayed = fitted(mlp, Muon())
-    monkeypatch.setattr(graphs, "_EAGER_CALLS", STEPS)
-    assert_same(replayed, fitted(mlp, Muon()))
-    assert gpu.cost.replays == STEPS - 2
+        monkeypatch.setattr(
+            "keras_optim._backends.torch.graphs._EAGER_CALLS", STEPS
+        )
+    assert_same(first, fitted(mlp, Muon()))
+    assert BACKEND != "torch" or gpu.cost.replays == STEPS - 2

@@ -41,9 +41,10 @@ def peak_bytes(function):
     held, peaks = weakref.WeakKeyDictionary(), [0]
 
     def storages(tree):
-        return {
+        found = (
             x.untyped_storage() for x in tree_leaves(tree) if torch.is_tensor(x)
-        }
+        )
+        return {x for x in found if x.device.type != "meta"}  # A trace's are.
 
     def note(operation, args, kwargs):
         results = operation(*args, **kwargs)

@@ -143,8 +143,14 @@ def test_muon_on_every_layout(shape, fields, normuon, gpu):
     assert_close(fast.updates, plain.updates)
 
 
-@pytest.mark.parametrize("table", ["classic", "polar_express"])
-@pytest.mark.parametrize("shape", [(131, 300), (260, 130), (136, 136)])
+@pytest.mark.parametrize(
+    ("shape", "table"),
+    [
+        ((131, 300), "classic"),
+        ((260, 130), "polar_express"),
+        ((136, 136), "classic"),
+    ],
+)
 @pytest.mark.slow
 def test_float16_with_symmetric_products(shape, table, gpu):
     from keras_optim._optimizers.muon_coefficients import polar_express

@@ -17,6 +17,7 @@ from keras_optim import Muon
 from keras_optim._optimizers import muon_coefficients
 from tests.cases import EXPORTED
 from tests.cases import make
+from tests.cases import swept
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -51,7 +52,6 @@ def assert_finite(run):
         assert np.isfinite(values).all(), variable.name
 
 
-@pytest.mark.filterwarnings("ignore:Low-bit state does not suit")
 @pytest.mark.filterwarnings("ignore:.* has skipped its last")
 @pytest.mark.parametrize("state_dtype", OPTIONS)
 @pytest.mark.parametrize("name", EXPORTED)
@@ -173,7 +173,7 @@ def test_iterations_do_not_wrap(count):
     assert array(run.optimizer.variables[0]) > 2**31 - 8
 
 
-@pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.parametrize("name", swept())
 def test_weights_without_entries(name):
     shapes = [(0, 3), (3, 0), (4, 4)]
     options = {"use_ema": True, "global_clipnorm": 1}
