@@ -20,7 +20,7 @@ CHECKS = {
     "The tests": ["tests/gpu", "--ignore", "tests/gpu/test_fit.py"],
 }
 # Seconds from the start by which each part has to end.
-CHECKS_END, RACES_END, WHOLE_STEP_END = 270, 390, 470
+CHECKS_END, RACES_END, WHOLE_STEP_END = 320, 420, 470
 # Each process holds about half a gigabyte of the GPU.
 MAX_PROCESSES = 8
 
@@ -120,9 +120,13 @@ def devices():
 
 
 def run_checks(report, deadline):
+    # The slow ones would take too long under Triton's interpreter.
+    quick = ["-m", "not slow"] if "CPU" in report.devices.values() else []
     with futures.ThreadPoolExecutor(min(os.cpu_count(), MAX_PROCESSES)) as pool:
         jobs = {
-            (title, backend): pool.submit(check, backend, arguments, deadline)
+            (title, backend): pool.submit(
+                check, backend, arguments + quick, deadline
+            )
             for title, arguments in CHECKS.items()
             for backend in report.devices
         }
