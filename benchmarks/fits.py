@@ -39,14 +39,7 @@ def embedding(steps: int) -> Task:
     return keras.Sequential(stack), x, random.integers(10, size=len(x))
 
 
-def transformer(steps: int) -> Task:
-    """The demo's."""
-    text, _ = byte_model.load_text()
-    data = byte_model.sample(text, steps * byte_model.BATCH_SIZE, seed=0)
-    return byte_model.build_model(), *data
-
-
-TASKS = {task.__name__: task for task in (mlp, embedding, transformer)}
+TASKS = {task.__name__: task for task in (mlp, embedding)}
 
 
 def fit(task: str, optimizer: Any, steps: int) -> Callable[[], Any]:

@@ -17,7 +17,6 @@ FITS = [
     ("mlp", "Muon", {"ns_dtype": "float32"}),
     ("mlp", "Adam", {}),
     ("embedding", "Adam", {}),
-    ("transformer", "Muon", {}),
 ]
 CELLS = [
     ("Muon", "wide"),
