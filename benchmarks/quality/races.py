@@ -95,10 +95,10 @@ def step_times(entries: Sequence[Entry], batches: int = 10) -> dict[str, float]:
     fits = {}
     for entry in entries:
         runs, setting = entry.runs, entry.setting
-        model = runs.compiled(
+        model = runs.trainer_with(
             learning_rate=byte_model.schedule(setting.rate, entry.steps),
             **runs.contender.arguments(setting, entry.steps),
-        )
+        ).model
         size = runs.task.batch_size
         data = runs.task.examples(batches * size, 0)
         fits[entry.name] = functools.partial(model.fit, *data, size, verbose=0)

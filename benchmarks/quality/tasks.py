@@ -2,19 +2,15 @@
 
 import dataclasses
 import functools
-import gzip
-import os
-import pathlib
 from collections.abc import Callable
 
 import keras
 import numpy as np
 from keras import layers
 
+from benchmarks.quality import data
 from examples import byte_model
 from examples.byte_model import Data
-
-_DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 
 
 @dataclasses.dataclass
@@ -30,6 +26,7 @@ class Task:
     validation: Data
     batch_size: int
     rate: float
+    loss: Callable[[], keras.losses.Loss] = byte_model.loss
     _starts: dict[int, list[np.ndarray]] = dataclasses.field(
         default_factory=dict, init=False
     )
@@ -66,7 +63,7 @@ def lora() -> Task:
 
 
 def cnn() -> Task:
-    (x, y), (x_test, y_test) = _fashion_mnist()
+    (x, y), (x_test, y_test) = data.fashion_mnist()
 
     def pixels(images: np.ndarray) -> np.ndarray:
         return images[..., None].astype("float32") / 128 - 0.5
@@ -94,20 +91,3 @@ def cnn() -> Task:
     return Task(
         model, examples, (pixels(x_test[:2048]), y_test[:2048]), 64, 0.008
     )
-
-
-def _fashion_mnist() -> tuple[Data, Data]:
-    """From the IDX files in `FASHION_MNIST` or Debian's folder, else Keras."""
-    folder = pathlib.Path(os.environ.get("FASHION_MNIST", _DEBIAN_FOLDER))
-    if not folder.is_dir() and "FASHION_MNIST" not in os.environ:
-        return keras.datasets.fashion_mnist.load_data()
-
-    def read(name: str, header: int) -> np.ndarray:
-        data = gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(data, "uint8", offset=header)
-
-    def split(name: str) -> Data:
-        images = read(f"{name}-images-idx3", 16).reshape(-1, 28, 28)
-        return images, read(f"{name}-labels-idx1", 8)
-
-    return split("train"), split("t10k")

@@ -1,0 +1,108 @@
+"""One run of each optimizer that needs no tuning, against AdamW's search."""
+
+import functools
+import pathlib
+from collections.abc import Callable
+
+import jax
+import keras
+import numpy as np
+
+import keras_optim
+from benchmarks import harness
+from benchmarks.quality import search
+from benchmarks.quality.contenders import CONTENDERS
+from benchmarks.quality.runs import SEEDS
+from benchmarks.quality.runs import Runs
+from benchmarks.quality.runs import kept
+from benchmarks.quality.suite import SUITE
+from benchmarks.quality.tasks import Task
+from benchmarks.quality.trainers import ProdigyTrainer
+from benchmarks.quality.trainers import ScheduleFreeTrainer
+from benchmarks.quality.trainers import Trainer
+
+TUNED, AUTO, AUTO_WITH_LENGTH = "AdamW", "AutoMuon", "AutoMuon, total_steps"
+_TRIALS, _REACH, _CHECKS = 16, 8, 5
+
+
+def _schedule_free(task: Task, steps: int) -> Trainer:
+    """The settings that won AlgoPerf's self-tuning track."""
+    optimizer = keras_optim.ScheduleFreeAdamW(
+        0.0025,
+        0.9,
+        0.99552,
+        warmup_steps=round(0.015 * steps),
+        weight_decay=0.0812,
+    )
+    return ScheduleFreeTrainer(task, optimizer)
+
+
+UNTUNED: dict[str, Callable[[Task, int], Trainer]] = {
+    AUTO: lambda task, steps: Trainer(task, keras_optim.AutoMuon()),
+    AUTO_WITH_LENGTH: lambda task, steps: Trainer(
+        task, keras_optim.AutoMuon(total_steps=steps)
+    ),
+    "Adam": lambda task, steps: Trainer(task, keras.optimizers.Adam()),
+    "Schedule-Free": _schedule_free,
+    "Prodigy": lambda task, steps: ProdigyTrainer(task),
+}
+
+
+class Race:
+    """All that is measured on one task. Results are kept in `folder`."""
+
+    def __init__(self, name: str, folder: pathlib.Path) -> None:
+        self.entry, self.folder = SUITE[name], folder / name
+        self.task, self.steps = self.entry.task(), self.entry.steps
+        path = self.folder / f"{TUNED}.json"
+        self.runs = Runs(self.task, CONTENDERS[TUNED], path)
+        self.trainer = functools.cache(self._trainer)
+
+    def curves(self, name: str) -> list[list[float]]:
+        """By seed, the validation loss at evenly spaced points."""
+        steps = self.steps
+        if name == TUNED:
+            setting = search.tuned(self.runs, steps, _TRIALS, _REACH)
+            return [self.runs.losses(setting, steps, x, _CHECKS) for x in SEEDS]
+        checks = _CHECKS if name in (AUTO, AUTO_WITH_LENGTH) else 1
+        # Prodigy's authors advise a cosine without restarts.
+        cosine = (1 + np.cos(np.pi * np.arange(steps) / steps)) / 2
+        rates = cosine if name == "Prodigy" else None
+
+        def train(seed: int) -> list[float]:
+            return self.trainer(name).curve(seed, steps, checks, rates)
+
+        path = self.folder / f"{name}.json"
+        return [
+            kept(path, [steps, x], functools.partial(train, x)) for x in SEEDS
+        ]
+
+    def step_times(self) -> dict[str, float]:
+        """The milliseconds of a whole step, timed in turns."""
+        batches = list(self.task_batches())
+
+        def turn(trainer: Trainer) -> Callable[[], None]:
+            states = [trainer.start(0)]
+
+            def run() -> None:
+                for batch in batches:
+                    states[0] = trainer.step(states[0], batch, None)
+                jax.block_until_ready(states)
+
+            return run
+
+        def measure() -> dict[str, float]:
+            names = TUNED, AUTO, AUTO_WITH_LENGTH
+            turns = {name: turn(self.trainer(name)) for name in names}
+            times = harness.interleave(turns, rounds=5, calls=1)
+            return {name: x / len(batches) for name, x in times.items()}
+
+        return kept(self.folder / "times.json", "step", measure)
+
+    def task_batches(self):
+        return self.trainer(TUNED).batches(max(self.steps // 100, 2), seed=0)
+
+    def _trainer(self, name: str) -> Trainer:
+        if name == TUNED:
+            return self.runs.trainer
+        return UNTUNED[name](self.task, self.steps)
