@@ -10,6 +10,7 @@ import rich.markup
 import rich.table
 
 from keras_optim._arguments.settings import Settings
+from keras_optim._backends import BACKEND
 from keras_optim._routing.route import Record
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -63,9 +64,23 @@ def _own_rate(parameter: Parameter, settings: Settings) -> str:
     return " × its group's" if source in settings.group_functions else ""
 
 
+def _shown(parameter: Parameter) -> dict[str, str]:
+    """The cell for each of the rule's `shown_slots`, by its heading."""
+    cells = {}
+    for name in getattr(parameter.rule, "shown_slots", ()):
+        if format_ := parameter.formats.get(name):
+            value = float(BACKEND.to_host(parameter.state[format_.key]))
+            heading = name.removeprefix("is_").replace("_", " ").capitalize()
+            answer = "yes" if value else "no"
+            cells[heading] = answer if name[:3] == "is_" else f"{value:.2g}"
+    return cells
+
+
 def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
+    shown = list(map(_shown, plan.parameters))
+    headings = list(dict.fromkeys(x for cells in shown for x in cells))
     weights = rich.table.Table(
-        "Variable", "Shape", "Rule", "Matrices", "Rate", "Reason"
+        "Variable", "Shape", "Rule", "Matrices", "Rate", *headings, "Reason"
     )
     for column in weights.columns:
         column.overflow = "fold"
@@ -81,6 +96,7 @@ def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
                 f"{n} × {shape}".removeprefix("1 × ") for shape, n in matrices
             ),
             f"{record.learning_rate_scale:g}{_own_rate(parameter, settings)}",
+            *(shown[parameter.index].get(x, "") for x in headings),
             rich.markup.escape(record.reason),
         )
         sizes[record.rule] += math.prod(parameter.shape)

@@ -370,6 +370,6 @@ def _change_of_meaning(saved: Saved, route: Route) -> str | None:
             return f"the file lacks `{key}{SCALE}`"
         if arrays[key].shape != (parameter.shape if shape is None else shape):
             return f"`{key}` has another shape"
-        if shape is not None and route.view != parameter.view:
+        if shape and route.view != parameter.view:
             return "its matrices have other axes"
     return None

@@ -89,9 +89,11 @@ def without_zero_rows(gradient: Gradient) -> Gradient:
 
 
 def where_touched(gradient: Gradient, new: Tensor, old: Tensor) -> Tensor:
-    if gradient.touched is None:
+    """A number that stands for all rows is always `new`."""
+    touched = gradient.touched
+    if touched is None or len(new.shape) < len(touched.shape):
         return new
-    return ops.where(per_row(gradient.touched, new), new, old)
+    return ops.where(per_row(touched, new), new, old)
 
 
 def agree_on_padding(new_rows: Tensor, touched: Tensor | None) -> Tensor:

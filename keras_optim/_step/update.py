@@ -184,6 +184,7 @@ class Update(Pass):
         return {
             key: sparse.where_touched(gradient, x, stored[key])
             for key, x in new.items()
+            if x is not stored[key]  # What has not changed needs no write.
         }
 
     def check_shape(self, what: str, new: Tensor, old: Tensor) -> None:

@@ -74,6 +74,7 @@ class TorchPlacement(Placement):
             if sizes[p.index] > largest
             and p.goes_by_rows
             and p.shape[0] >= len(ranks)
+            and any(shape for _, shape, _, _ in plan.needed_state(p))
         }
         rest = [p for p in whole if p.size and p.index not in self.cut]
         costs = np.array(
