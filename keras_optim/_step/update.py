@@ -41,6 +41,8 @@ class Update(Pass):
 
     averages: bool = False
     clips = True
+    first_stream = 0
+    """The stream of noise with which the first of `slots` is rounded."""
 
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars
@@ -176,7 +178,8 @@ class Update(Pass):
             )
         new: State = {}
         first_row = self.parameter.first_row
-        for stream, (name, format_) in enumerate(self.slots.items()):
+        slots = enumerate(self.slots.items(), self.first_stream)
+        for stream, (name, format_) in slots:
             self.check_shape(f"slot `{name}`", state[name], stored[format_.key])
             new |= format_.encode(
                 state[name], scalars.step, stream, gradient.rows, first_row
