@@ -73,7 +73,9 @@ def base_rate_config(settings: Settings) -> dict[str, float | None]:
     """Holds the base rate if groups need it, and the rate has moved from it."""
     rate, groups = settings.hypers["learning_rate"], settings.options["groups"]
     now = None if rate.is_function else rate.constant("float32") or None
-    if any("learning_rate" in group.options for group in groups):
+    if settings.group_rates or any(
+        "learning_rate" in group.options for group in groups
+    ):
         return (
             {} if now == settings.base_rate else {BASE_RATE: settings.base_rate}
         )

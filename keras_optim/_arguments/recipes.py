@@ -137,6 +137,10 @@ def _resolve(
     for place in route.option_groups:
         given |= settings.options["groups"][place].options
     own, inherited = {}, {}
+    # A multiplier means nothing as a rate, nor a rate as a multiplier.
+    has_same_units = _is_relative(cls) == _is_relative(
+        OPTIMIZERS.get(route.rule, cls)
+    )
     for name, argument in arguments_of(route.rule).items():
         alias = aliases.get(name, name)
         theirs = getattr(cls, alias, None)
@@ -145,11 +149,15 @@ def _resolve(
         )
         if name in given:
             own[name] = _converted(argument, given[name])
-        elif is_alike:
+        elif is_alike and (has_same_units or name not in _RATES):
             inherited[name] = alias
         else:
             own[name] = _converted(argument, _default(route.rule, argument))
     return own, inherited
+
+
+def _is_relative(cls: type[OptimizerClass]) -> bool:
+    return getattr(cls, "has_relative_rates", False)
 
 
 def _default(rule: str, argument: Argument) -> Any:

@@ -71,7 +71,7 @@ def _shown(parameter: Parameter) -> dict[str, str]:
         if format_ := parameter.formats.get(name):
             value = float(BACKEND.to_host(parameter.state[format_.key]))
             heading = name.removeprefix("is_").replace("_", " ").capitalize()
-            answer = "yes" if value else "no"
+            answer = "yes" if value > 0 else "no"
             cells[heading] = answer if name[:3] == "is_" else f"{value:.2g}"
     return cells
 

@@ -92,7 +92,8 @@ class Format:
 
     def variables(self, shape: Shape) -> Iterator[tuple[str, Shape, str, Any]]:
         """Yields the key, shape, type and start of each variable."""
-        start: Any = 0.0 if self.slot.initial == "weight" else self.slot.initial
+        is_filled_later = self.slot.initial in ("weight", "build")
+        start: Any = 0.0 if is_filled_later else self.slot.initial
         if not self.scales:
             own = shape if self.slot.shape is None else self.slot.shape
             yield self.key, own, self.dtype, start

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from keras_optim import SGD
+from keras_optim import Adagrad
 from keras_optim import AdamW
 from keras_optim import Group
 from keras_optim import Muon
@@ -120,3 +121,28 @@ def test_every_optimizer_takes_the_model(name):
     assert optimizer.routing[0].matrices == [(4, 3)] * 2
     with pytest.raises(ValueError, match="`model` must be a Keras model"):
         make(name, model="model")
+
+
+@pytest.fixture
+def relative(monkeypatch):
+    """Adagrad stands in for an optimizer whose rate is a multiplier."""
+    monkeypatch.setattr(Adagrad, "has_relative_rates", True, raising=False)
+    return Adagrad
+
+
+def test_a_multiplier_is_not_inherited_as_a_rate(relative):
+    optimizer = relative(
+        1.0, weight_decay=1.0, groups=[Group("w1", rule="sgd")]
+    )
+    run = Run(optimizer, [np.ones(2)] * 2).step([np.ones(2)] * 2)
+    assert_close(run.updates[1:], [np.full(2, -0.01)])
+    # It follows a callback's cut of the rate, also through a config.
+    optimizer.learning_rate = 0.5
+    run = Run(relative.from_config(optimizer.get_config()), [np.ones(2)] * 2)
+    assert_close(run.step([np.ones(2)] * 2).updates[1:], [np.full(2, -0.005)])
+
+
+def test_a_rate_is_not_inherited_as_a_multiplier(relative):
+    optimizer = SGD(0.5, weight_decay=0.5, groups=[Group("w1", rule="adagrad")])
+    run = Run(optimizer, [np.zeros(2) + 0.01] * 2).step([np.ones(2)] * 2)
+    assert_close(run.updates[1:], [np.full(2, -0.001 / 1.1**0.5)])
