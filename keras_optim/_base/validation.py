@@ -76,7 +76,7 @@ def check_constraint(parameter: Parameter) -> None:
 def _check_declarations(parameter: Parameter, plan: Plan) -> None:
     rule, name = parameter.rule, type(parameter.rule).__name__
     slots = [format_.slot for format_ in parameter.formats.values()]
-    shapes = [slot.shape for slot in slots if slot.shape is not None]
+    shapes = [slot.shape for slot in slots if slot.shape]  # Scalars fit all.
     problem = None
     if rule.lazy and rule.scope not in ("entry", "row"):
         problem = "is lazy, so its `scope` must be 'entry' or 'row'"
@@ -90,12 +90,33 @@ def _check_declarations(parameter: Parameter, plan: Plan) -> None:
         problem = "has the scope 'row', so slots must have the weight's rows"
     elif rule.owns_decay and plan.weight_decay_mode == "cautious":
         problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
-    elif isinstance(rule, OrthogonalRule) and checks.diverges(
-        rule.coefficients
-    ):
-        problem = "has `coefficients` under which singular values pass 10"
+    elif isinstance(rule, OrthogonalRule):
+        problem = _orthogonal_problem(rule, parameter)
     if problem:
         raise ValueError(f"{name} {problem}.")
+
+
+def _orthogonal_problem(
+    rule: OrthogonalRule, parameter: Parameter
+) -> str | None:
+    if checks.diverges(rule.coefficients):
+        return "has `coefficients` under which singular values pass 10"
+    for name in (*rule.after_slots, *rule.finish_slots):
+        if name not in parameter.formats:
+            return f"gives a part the slot `{name}`, which `slots` lacks"
+    for name in rule.finish_slots:
+        if name in rule.after_slots:
+            return f"gives the slot `{name}` to both `after` and `finish`"
+        if parameter.formats[name].slot.shape not in (
+            None,
+            (),
+            parameter.shape,
+        ):
+            return (
+                f"gives `finish` the slot `{name}`, so that must have the "
+                "weight's shape or be a scalar"
+            )
+    return None
 
 
 def _update(parameter: Parameter, plan: Plan) -> State:

@@ -30,9 +30,13 @@ class Slot:
             `"squared"` for a second moment: it is never negative, and it is
             never rounded to zero. `"exact"` stays in the compute dtype.
         shape: None for the weight's own. Other shapes are always exact.
+            `()` is one number for the weight. Under the scopes `"entry"` and
+            `"row"` a rule may see only a part of the weight, so that number's
+            next value must not depend on the entries.
         initial: The value of every entry at the start, `"identity"` for a
-            stack of identity matrices, or `"weight"` for the weight as the
-            first update finds it.
+            stack of identity matrices, `"weight"` for the weight as the first
+            update finds it, or `"build"` for a number that the optimizer's
+            `initial_state` chooses. That needs the shape `()`.
 
     Example:
 
@@ -41,12 +45,14 @@ class Slot:
 
     kind: Literal["signed", "squared", "exact"] = "signed"
     shape: Shape | None = None
-    initial: float | Literal["identity", "weight"] = 0.0
+    initial: float | Literal["identity", "weight", "build"] = 0.0
 
     def __post_init__(self) -> None:
         checks.one_of("signed", "squared", "exact")("kind", self.kind)
         if isinstance(self.initial, str):
-            checks.one_of("identity", "weight")("initial", self.initial)
+            checks.one_of("identity", "weight", "build")(
+                "initial", self.initial
+            )
         else:
             is_squared = self.kind == "squared"
             check = checks.NON_NEGATIVE if is_squared else checks.FINITE
@@ -57,6 +63,8 @@ class Slot:
                     "shape", "None to start from the weight", self.shape
                 )
             object.__setattr__(self, "shape", tuple(self.shape))
+        if self.initial == "build" and self.shape != ():
+            raise checks.invalid("shape", "() to be set at build", self.shape)
         if self.shape is not None or self.initial == "identity":
             object.__setattr__(self, "kind", "exact")
 
@@ -134,6 +142,7 @@ class Rule:
         float32_slots: Those that stay in float32 under a low-bit `state_dtype`.
             Unlike with `Slot("exact")`, checkpoints that hold them in low bits
             open from every kind of store.
+        shown_slots: Scalar slots that `summary()` shows for each weight.
         low_bit_fault: What would go wrong with state in 8 or 16 bits. If there
             is something, all slots count as `float32_slots`.
         keras_order: The slots as Keras's class of this name saves them: tuple
@@ -162,6 +171,7 @@ class Rule:
     holds_rate = True
     optional_slots: tuple[str, ...] = ()
     float32_slots: tuple[str, ...] = ()
+    shown_slots: tuple[str, ...] = ()
     low_bit_fault: str | None = None
     keras_order: tuple[tuple[str, ...], ...] | None = None
     keras_names: Mapping[str, str] = {}
@@ -258,16 +268,17 @@ def beta_powers(updates: int, hyper: Hypers, *names: str) -> dict[str, Scalar]:
 
 
 class OrthogonalRule(Rule):
-    """A rule in three parts: `before`, orthogonalisation, and `after`.
+    """A rule in parts: `before`, orthogonalisation, `after` and `finish`.
 
-    The middle part runs on the matrices of many weights at once, and devices
+    The second part runs on the matrices of many weights at once, and devices
     share it. So such a rule has no `update`.
 
     Attributes:
         coefficients: One `(a, b, c)` for each Newton-Schulz iteration.
         dtype: The type to iterate in, or `"auto"` for the fastest safe one.
-        after_slots: The slots that belong to `after`. The others are those of
-            `before`.
+        after_slots: The slots that belong to `after`.
+        finish_slots: Those that belong to `finish`. Each has the weight's
+            shape, or is a scalar. All other slots are those of `before`.
 
     Example:
 
@@ -283,6 +294,7 @@ class OrthogonalRule(Rule):
     coefficients: Coefficients = ((3.4445, -4.775, 2.0315),) * 5
     dtype = "auto"
     after_slots: tuple[str, ...] = ()
+    finish_slots: tuple[str, ...] = ()
 
     def before(
         self, gradient: Tensor, state: State, hyper: Hypers, view: MatrixView
@@ -303,6 +315,17 @@ class OrthogonalRule(Rule):
         broadcasts against it.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an `after`.")
+
+    def finish(
+        self, weight: Tensor, step: Tensor, state: State, hyper: Hypers
+    ) -> tuple[Tensor, State]:
+        """Returns the step to subtract from the weight, and the next state.
+
+        It works entry by entry, and returns scalar slots unchanged. `step` is
+        the blocks times their gains, in the weight's shape. `project` and
+        `constrain` then get the state of `after` and of `finish`.
+        """
+        return step, state
 
 
 RULES: dict[str, type[Rule]] = {}

@@ -28,14 +28,14 @@ def block_key(place: int) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Half(Update):
+class _Part(Update):
     @property
     def rule(self) -> OrthogonalRule:
         return as_type(OrthogonalRule, self.parameter.rule)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Before(_Half):
+class Before(_Part):
     """Advances the state, and returns the blocks of the direction."""
 
     def __call__(
@@ -61,8 +61,9 @@ class Before(_Half):
 
     @property
     def slots(self) -> Mapping[str, formats.Format]:
+        later = (*self.rule.after_slots, *self.rule.finish_slots)
         own = self.parameter.formats.items()
-        return {k: f for k, f in own if k not in self.rule.after_slots}
+        return {k: f for k, f in own if k not in later}
 
     def _keys(self) -> Iterable[str]:
         yield from (*self._rule_keys(), *accumulate.KEYS)
@@ -71,19 +72,10 @@ class Before(_Half):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class After(_Half):
-    """Moves the weight by the orthogonalised blocks, which are in `stored`."""
+class Gains(_Part):
+    """Advances the state of `after`, given the blocks in `stored`."""
 
     takes_gradient = False
-
-    def __call__(
-        self, stored: State, gradient: Gradient, scalars: Scalars
-    ) -> State:
-        blocks = self.blocks(stored)
-        gains, state = self.gains(stored, blocks, scalars)
-        step = self.parameter.view.join([x * g for x, g in zip(blocks, gains)])
-        new = self.encoded(stored, state, gradient, scalars)
-        return new | self.stepped(stored, step, state, scalars)
 
     def blocks(self, stored: State) -> list[Tensor]:
         parameter = self.parameter
@@ -99,18 +91,71 @@ class After(_Half):
         view = self.parameter.view
         return self.rule.after(blocks, self.decoded(stored), hyper, view)
 
-    def stepped(
-        self, stored: State, step: Tensor, state: State, scalars: Scalars
-    ) -> State:
-        hyper, clock = self.ticked(stored, scalars)
-        moved = self.moved(formats.decode_weight(stored), step, state, hyper)
-        moved = self.constrained(moved)
-        return clock | self.stored_weight(stored, moved, scalars)
-
     @property
     def slots(self) -> Mapping[str, formats.Format]:
         return {k: self.parameter.formats[k] for k in self.rule.after_slots}
 
     def _keys(self) -> Iterable[str]:
+        return self._rule_keys()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finish(_Part):
+    """Moves the weight, and advances the state of `finish`."""
+
+    takes_gradient = False
+
+    def stepped(
+        self, stored: State, step: Tensor, earlier: State, scalars: Scalars
+    ) -> tuple[State, State]:
+        """Returns what to store, and `earlier` as a constraint has left it.
+
+        `earlier` is the next state of `after`.
+        """
+        hyper, clock = self.ticked(stored, scalars)
+        weight, state = formats.decode_weight(stored), self.decoded(stored)
+        step, state = self.rule.finish(weight, step, state, hyper)
+        state = earlier | state
+        moved = self.moved(weight, step, state, hyper)
+        self.check_shape("step", moved, weight)
+        if self.parameter.constraint is not None:
+            moved, state = self.rule.constrain(
+                moved, state, hyper, self.constrained
+            )
+        own = {k: x for k, x in state.items() if k not in earlier}
+        new = self.encoded(stored, own, Gradient(), scalars)
+        new |= clock | self.stored_weight(stored, moved, scalars)
+        return new, {k: x for k, x in state.items() if k in earlier}
+
+    @property
+    def slots(self) -> Mapping[str, formats.Format]:
+        return {k: self.parameter.formats[k] for k in self.rule.finish_slots}
+
+    @property
+    def first_stream(self) -> int:  # type: ignore[override]
+        return len(self.parameter.formats) - len(self.slots)
+
+    def _keys(self) -> Iterable[str]:
         yield from (WEIGHT, REMAINDER, *self._rule_keys())
         yield from average.KEYS if self.averages else ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class After(Finish):
+    """`Gains` and `Finish` in one pass."""
+
+    def __call__(
+        self, stored: State, gradient: Gradient, scalars: Scalars
+    ) -> State:
+        first = Gains(self.parameter, self.plan)
+        last = Finish(self.parameter, self.plan, self.averages)
+        blocks = first.blocks(stored)
+        gains, state = first.gains(stored, blocks, scalars)
+        step = self.parameter.view.join([x * g for x, g in zip(blocks, gains)])
+        new, state = last.stepped(stored, step, state, scalars)
+        return first.encoded(stored, state, gradient, scalars) | new
+
+    @property
+    def slots(self) -> Mapping[str, formats.Format]:
+        names = (*self.rule.after_slots, *self.rule.finish_slots)
+        return {k: self.parameter.formats[k] for k in names}

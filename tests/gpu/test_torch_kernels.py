@@ -24,6 +24,9 @@ from tests.helpers import relative_error
 from tests.lars import LARS
 from tests.lars import LarsRule
 from tests.lars import lars
+from tests.leading import Leading
+from tests.leading import LeadingRule
+from tests.leading import moves
 from tests.references import rules
 from tests.references.step import train
 
@@ -88,6 +91,43 @@ def test_a_rule_of_the_user_s_gets_a_kernel(gpu):
     run = Run(LARS(0.1, fast_path=True), weights).steps(series)
     assert ON_TRITON in path_of(run.optimizer)
     assert_close(run.updates, train(lars, weights, series, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 1e-4), ({"state_dtype": "sfp8"}, 0.05)],
+)
+def test_finish_runs_in_the_third_pass(options, tolerance, gpu):
+    weights, series = normal(SHAPES[:2], 0), gradient_series(SHAPES[:2], 3)
+    run = Run(Leading(fast_path=True, **options), weights).step(series[0])
+    gpu.launch_options.clear()
+    run.step(series[1])
+    assert len(gpu.launch_options) == 3
+    assert ON_TRITON in path_of(run.optimizer)
+    assert_close(run.step(series[2]).updates, moves(weights, series), tolerance)
+
+
+class AnchoredRule(LeadingRule):
+    """Its slot holds the sum of the steps itself, and not its lead."""
+
+    def slots(self, view):
+        return super().slots(view) | {
+            "lead": keras_optim.rules.Slot(initial="weight")
+        }
+
+    def finish(self, weight, step, state, hyper):
+        state = state | {"lead": state["lead"] - weight}
+        step, state = super().finish(weight, step, state, hyper)
+        return step, state | {"lead": state["lead"] + (weight - step)}
+
+
+def test_a_slot_of_finish_may_start_from_the_weight(gpu):
+    cls = type("Anchored", (Leading,), {})
+    cls = keras_optim.rules.register("anchored", AnchoredRule)(cls)
+    weights, series = normal(SHAPES[:2], 0), gradient_series(SHAPES[:2], 3)
+    run = Run(cls(fast_path=True), weights).steps(series)
+    assert ON_TRITON in path_of(run.optimizer)
+    assert_close(run.updates, moves(weights, series))
 
 
 class SortingRule(LarsRule):

@@ -1,7 +1,6 @@
 """Runs an `OrthogonalRule`'s `after` on the stacks, without widening them."""
 
 import dataclasses
-from collections.abc import Iterable
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +12,17 @@ from keras_optim._backends.torch.triton.operations import name_of
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
-from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
-from keras_optim._step.orthogonalize import After
+from keras_optim._step.orthogonalize import Gains
 from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Unsuited
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Gains(After):
+class _Gains(Gains):
     """Advances the state of `after`, and returns the gains with three axes."""
 
     def __call__(
@@ -36,24 +35,22 @@ class _Gains(After):
             new[_gain_key(i)] = gain[(None,) * (3 - gain.dim())]
         return new
 
-    def _keys(self) -> Iterable[str]:
-        return self._rule_keys()
-
 
 class GainsKernel(Stacked):
     """The gains of all weights of one view."""
 
     def __init__(
         self,
-        after: After,
+        pass_: Pass,
         parameters: Sequence[Parameter],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        if after.parameter.starts_from_weight:
-            raise Unsuited(f"The gains would need the {WEIGHT}.")
-        super().__init__(_Gains(after.parameter, after.plan), parameters)
-        blocks = after.parameter.view.blocks
+        gains = _Gains(pass_.parameter, pass_.plan)
+        if any(f.slot.initial == "weight" for f in gains.slots.values()):
+            raise Unsuited("The gains would need the weight.")
+        super().__init__(gains, parameters)
+        blocks = pass_.parameter.view.blocks
         specs = tracing.specs_of(self.pass_) | {
             block_key(i): tracing.Spec(x, dtype) for i, x in enumerate(blocks)
         }

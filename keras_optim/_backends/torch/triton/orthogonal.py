@@ -31,8 +31,8 @@ from keras_optim._step.kernels import Kernel
 from keras_optim._step.measure import MEASURED
 from keras_optim._step.measure import Measure
 from keras_optim._step.orthogonalize import DIRECTION
-from keras_optim._step.orthogonalize import After
 from keras_optim._step.orthogonalize import Before
+from keras_optim._step.orthogonalize import Finish
 from keras_optim._step.orthogonalize import block_key
 from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Unsuited
@@ -189,7 +189,7 @@ class TableOrthogonalKernel(TableKernel):
     ) -> _Part:
         parameter, device = update.parameter, self.device
         before, view = Before(parameter, update.plan), parameter.view
-        after = After(parameter, update.plan, update.averages)
+        finish = Finish(parameter, update.plan, update.averages)
 
         def measured(stored: State, gradient: Gradient, s: Scalars) -> State:
             direction = before.unsplit(stored, gradient, s)[DIRECTION]
@@ -201,9 +201,10 @@ class TableOrthogonalKernel(TableKernel):
             return new | {DIRECTION: new[DIRECTION] * stored[_FACTOR]}
 
         def moved(stored: State, gradient: Gradient, s: Scalars) -> State:
-            return after.stepped(stored, stored[_BLOCKS] * stored[_GAIN], {}, s)
+            step = stored[_BLOCKS] * stored[_GAIN]
+            return finish.stepped(stored, step, {}, s)[0]
 
-        gains = GainsKernel(after, weights, self.dtype, device)
+        gains = GainsKernel(finish, weights, self.dtype, device)
         factors = [_factor(x.new_empty(x.shape[:2])) for x in blocks]
         first = {
             _FACTOR: _pieces(view, factors),
@@ -215,7 +216,7 @@ class TableOrthogonalKernel(TableKernel):
             prove(Program(measured, before, device, measured=view)),
             prove(Program(normalized, before, device, first)),
             gains,
-            prove(Program(moved, after, device, last)),
+            prove(Program(moved, finish, device, last)),
         )
 
 
