@@ -36,7 +36,8 @@ SCENARIOS = {
     ),
     "Muon, everything": (
         "Muon",
-        EVERYTHING | {"ns_dtype": "float32", "normuon": True},
+        EVERYTHING
+        | {"ns_dtype": "float32", "normuon": True, "strip_width": 12},
     ),
 }
 STEPS = 7

@@ -101,6 +101,13 @@ def _orthogonal_problem(
 ) -> str | None:
     if checks.diverges(rule.coefficients):
         return "has `coefficients` under which singular values pass 10"
+    for _, n, m in parameter.view.blocks:
+        width = rule.strip_width(n, m)
+        if width is not None and (type(width) is not int or width < 1):
+            return (
+                "must return None or a positive `int` from `strip_width`, "
+                f"not {width!r}"
+            )
     for name in (*rule.after_slots, *rule.finish_slots):
         if name not in parameter.formats:
             return f"gives a part the slot `{name}`, which `slots` lacks"

@@ -302,6 +302,17 @@ class OrthogonalRule(Rule):
         """Returns the direction, in the weight's shape, and the next state."""
         raise NotImplementedError(f"{type(self).__name__} needs a `before`.")
 
+    def strip_width(self, fan_in: int, fan_out: int) -> int | None:
+        """The most lines of such a matrix that are orthogonalised together.
+
+        Its shorter side (the outputs, if it is square) is cut into the fewest
+        strips of one size that are no wider, and zeros fill up the last. Each
+        is normalised and orthogonalised by itself, which costs about `width /
+        side` of the whole. `after` gets whole blocks, with the usual RMS.
+        None leaves the matrix whole.
+        """
+        return None
+
     def after(
         self,
         blocks: Sequence[Tensor],

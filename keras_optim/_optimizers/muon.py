@@ -65,6 +65,9 @@ class MuonRule(rules.OrthogonalRule):
         direction = hyper.momentum * m + gradient if self.nesterov else m
         return direction, {"momentum": m}
 
+    def strip_width(self, fan_in: int, fan_out: int) -> int | None:
+        return self.options.strip_width
+
     def after(
         self,
         blocks: Sequence[Tensor],
@@ -129,6 +132,9 @@ class Muon(rules.Optimizer):
         ns_dtype: The type to iterate in. `"auto"` is the fastest safe one on
             the device, and float32 without the fast path.
         normuon: Whether to even out the update over output neurons.
+        strip_width: Each matrix's shorter side is cut into strips of at most
+            this many lines, which are orthogonalised each by itself. That is
+            far cheaper for wide layers. `None` leaves matrices whole.
         **kwargs: The arguments that every optimizer takes, such as `groups`
             and `state_dtype`. Keras's base arguments mean what they do there.
 
@@ -168,6 +174,7 @@ class Muon(rules.Optimizer):
     rms_rate = rules.Option(checks.optional(checks.POSITIVE))
     scale = rules.Option(checks.one_of("match_rms", "original", "spectral"))
     normuon = rules.Option(checks.flag)
+    strip_width = rules.Option(checks.optional(checks.integer(1)))
 
     def __init__(
         self,
@@ -202,6 +209,7 @@ class Muon(rules.Optimizer):
         ns_coefficients: str | Sequence[Sequence[float]] = "classic",
         ns_dtype: str = "auto",
         normuon: bool = False,
+        strip_width: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**rules.passed(locals()))

@@ -74,7 +74,7 @@ class OrthogonalKernel(Kernel):
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> State:
         done = [
-            self.path.orthogonalize(stack, self.coefficients, self.dtype)
+            self.orthogonalize(stack)
             for stack in self.before(store, gradients, scalars)
         ]
         self.after(store, done, scalars)
@@ -92,6 +92,9 @@ class OrthogonalKernel(Kernel):
             )
             for stack in self.stacks
         ]
+
+    def orthogonalize(self, stack: Tensor) -> Tensor:
+        return self.path.orthogonalize(stack, self.coefficients, self.dtype)
 
     def after(
         self, store: Store, done: Sequence[Tensor], scalars: Scalars
@@ -172,7 +175,7 @@ class Stacks(Path):
     def _chunks(self, weights: Sequence[Parameter]) -> list[list[Parameter]]:
         """Where devices share the work, each gets up to `chunk_size`."""
         kernels = self.kernels
-        alike = grouped(weights, lambda p: stacks.classes_of(p.view, self.pads))
+        alike = grouped(weights, lambda p: stacks.classes_of(p, self.pads))
         devices = len(kernels.replicas) if kernels.replicas else 1
         return [
             [p for part in by_view(chunk) for p in part]

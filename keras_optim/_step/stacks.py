@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_optim._contracts.view import MatrixView
 from keras_optim._contracts.view import cut
 from keras_optim._contracts.view import glue
 from keras_optim._linalg.newton_schulz import transpose
 from keras_optim._state.parameter import Parameter
+from keras_optim._step.strips import Strips
+from keras_optim._step.strips import strips_of
 from keras_optim._tensors import shape_of
 from keras_optim._types import Shape
 from keras_optim._types import Tensor
@@ -31,8 +32,8 @@ def size_class(block: Shape, pads: bool) -> Shape:
     return (0, *(-(-side // _STEP) for side in sorted(sides)))
 
 
-def classes_of(view: MatrixView, pads: bool) -> Hashable:
-    return tuple(size_class(block, pads) for block in view.blocks)
+def classes_of(parameter: Parameter, pads: bool) -> Hashable:
+    return tuple(size_class(x.shape, pads) for x in strips_of(parameter))
 
 
 @dataclasses.dataclass
@@ -41,11 +42,16 @@ class Stack:
 
     Attributes:
         members: Each block's place among the parts, and within its part.
-        blocks: Their shapes.
+        strips: How each is cut. Every strip is a matrix of the stack.
     """
 
     members: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    blocks: list[Shape] = dataclasses.field(default_factory=list)
+    strips: list[Strips] = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> list[Shape]:
+        """The members' shapes, once they are cut."""
+        return [strips.shape for strips in self.strips]
 
     @property
     def shape(self) -> Shape:
@@ -61,6 +67,7 @@ class Stack:
     ) -> Tensor:
         """The stack, with each matrix at a norm of 1."""
         _, n, m = self.shape
+        blocks = [strips.cut(x) for strips, x in zip(self.strips, blocks)]
         if self._is_padded:
             return normalize(glue([_padded(x, n, m) for x in blocks], axis=0))
         if n * m >= _LARGE:
@@ -69,6 +76,10 @@ class Stack:
 
     def scatter(self, stack: Tensor) -> list[Tensor]:
         """The blocks of a stack like the one that `gather` made."""
+        blocks = self._unstacked(stack)
+        return [strips.join(x) for strips, x in zip(self.strips, blocks)]
+
+    def _unstacked(self, stack: Tensor) -> list[Tensor]:
         sizes = [block[0] for block in self.blocks]
         if not self._is_padded:
             _, n, m = self.blocks[0]
@@ -79,14 +90,20 @@ class Stack:
         ]
 
 
-def lay_out(parts: Sequence[Sequence[Parameter]], pads: bool) -> list[Stack]:
-    """The stacks for parts that each hold parameters of one view."""
+def lay_out(
+    parts: Sequence[Sequence[Parameter]], pads: bool, whole: bool = False
+) -> list[Stack]:
+    """The stacks for parts that each hold parameters of one view.
+
+    With `whole`, no matrix is cut into strips, whatever its rule asks for.
+    """
     stacks: dict[Shape, Stack] = {}
     for i, part in enumerate(parts):
-        for j, block in enumerate(part[0].view.blocks):
-            stack = stacks.setdefault(size_class(block, pads), Stack())
+        for j, asked in enumerate(strips_of(part[0], len(part))):
+            strips = Strips(asked.block) if whole else asked
+            stack = stacks.setdefault(size_class(strips.shape, pads), Stack())
             stack.members.append((i, j))
-            stack.blocks.append((len(part) * block[0], *block[1:]))
+            stack.strips.append(strips)
     return list(stacks.values())
 
 

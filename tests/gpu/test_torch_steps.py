@@ -43,7 +43,7 @@ def cost_of_step(gpu, run, grads):
         ("SGD", {}),
         ("SGD", ALL_OPTIONS | {"momentum": 0.9}),
         ("Muon", {}),
-        ("Muon", ALL_OPTIONS),
+        ("Muon", ALL_OPTIONS | {"strip_width": 8}),
         ("Muon", ALL_OPTIONS | {"normuon": True}),
     ],
 )

@@ -2,7 +2,7 @@
 
 The first measures the direction, and with it the gradient. The second writes
 the state, and the normalised direction into a 16-bit stack. The third moves
-the weights.
+the weights. Strips are cut and normalised eagerly, from a float32 stack.
 """
 
 import dataclasses
@@ -83,7 +83,10 @@ class TableOrthogonalKernel(TableKernel):
         ):
             raise Unsuited("It iterates in float64, or has too many splits.")
         self.views = [part[0].view for part in parts]
-        self.stacks = stacks.lay_out(parts, eager.path.pads)
+        self.stacks = stacks.lay_out(parts, eager.path.pads, whole=True)
+        self.in_strips = stacks.lay_out(parts, eager.path.pads)
+        self.is_cut = self.in_strips != self.stacks
+        self.dtype = torch.float32 if self.is_cut else self.dtype
         blocks = self._blocks(self._allocate(torch.device("meta")))
         self.parts = [
             self._compile(update.of(part[0]), part, own)
@@ -124,8 +127,7 @@ class TableOrthogonalKernel(TableKernel):
             }
             table.run(part.before, store, gradients, scalars, operands)
         del blocks, operands
-        for i in range(len(done)):
-            done[i] = self._orthogonalized(done[i])
+        self._orthogonalize(done)
         for table, part, blocks in zip(
             self.tables, self.parts, self._blocks(done)
         ):
@@ -138,14 +140,19 @@ class TableOrthogonalKernel(TableKernel):
             table.run(part.after, store, gradients, scalars, operands)
         return {}
 
-    def _orthogonalized(self, stack: Tensor) -> Tensor:
+    def _orthogonalize(self, done: list[Tensor]) -> None:
+        """Replaces each stack, or its values. The strides stay as they are."""
         eager = self.stacked
-        result = eager.path.orthogonalize(
-            stack, eager.coefficients, eager.dtype
-        )
-        if result.stride() == stack.stride() and result.dtype is stack.dtype:
-            return result
-        return stack.copy_(result)
+        for k, stack in enumerate(self.in_strips):
+            if self.is_cut:
+                blocks = self._blocks(done)
+                own = [blocks[i][j].flatten(0, 1) for i, j in stack.members]
+                x = eager.orthogonalize(stack.gather(own, eager.path.normalize))
+                torch._foreach_copy_(own, stack.scatter(x))
+            else:
+                x = eager.orthogonalize(done[k])
+                fits = (x.stride(), x.dtype) == (done[k].stride(), self.dtype)
+                done[k] = x if fits else done[k].copy_(x)
 
     def _allocate(self, device: torch.device) -> list[Tensor]:
         """Wide stacks, each in memory as its first weight is."""
@@ -198,7 +205,8 @@ class TableOrthogonalKernel(TableKernel):
 
         def normalized(stored: State, gradient: Gradient, s: Scalars) -> State:
             new = before.unsplit(stored, gradient, s)
-            return new | {DIRECTION: new[DIRECTION] * stored[_FACTOR]}
+            factor = 1.0 if self.is_cut else stored[_FACTOR]
+            return new | {DIRECTION: new[DIRECTION] * factor}
 
         def moved(stored: State, gradient: Gradient, s: Scalars) -> State:
             step = stored[_BLOCKS] * stored[_GAIN]

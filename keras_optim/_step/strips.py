@@ -1,0 +1,74 @@
+"""Strips: slices of a matrix that are orthogonalised each by itself."""
+
+import dataclasses
+from typing import cast as as_type
+
+from keras import ops
+
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._state.parameter import Parameter
+from keras_optim._types import Shape
+from keras_optim._types import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Strips:
+    """How the shorter side of a block's matrices is cut, or their outputs.
+
+    An orthogonal matrix has as many singular values of 1 as its shorter side
+    has lines. Its strips have as many in all, so the update keeps its RMS.
+
+    Attributes:
+        block: `(batch, fan_in, fan_out)`.
+        count: The strips of each matrix. Zeros fill up the last of them.
+    """
+
+    block: Shape
+    count: int = 1
+
+    @property
+    def shape(self) -> Shape:
+        """That of the block in which each strip is a matrix."""
+        batch, n, m = self.block
+        sides = (self._width, m) if n < m else (n, self._width)
+        return batch * self.count, *sides
+
+    def cut(self, x: Tensor) -> Tensor:
+        if self.count == 1:
+            return x
+        batch, n, m = self.block
+        if missing := self.count * self._width - min(n, m):
+            sides = [(0, missing), (0, 0)] if n < m else [(0, 0), (0, missing)]
+            x = ops.pad(x, [(0, 0), *sides])
+        if n >= m:
+            x = _swapped(ops.reshape(x, (batch, n, self.count, self._width)))
+        return ops.reshape(x, self.shape)
+
+    def join(self, x: Tensor) -> Tensor:
+        """The inverse of `cut`."""
+        if self.count == 1:
+            return x
+        batch, n, m = self.block
+        lines = self.count * self._width
+        if n < m:
+            return ops.reshape(x, (batch, lines, m))[:, :n]
+        x = _swapped(ops.reshape(x, (batch, self.count, n, self._width)))
+        return ops.reshape(x, (batch, n, lines))[:, :, :m]
+
+    @property
+    def _width(self) -> int:
+        return -(-min(self.block[1:]) // self.count)
+
+
+def strips_of(parameter: Parameter, weights: int = 1) -> list[Strips]:
+    """One for each block, when that many such weights lie end to end."""
+    rule, found = as_type(OrthogonalRule, parameter.rule), []
+    for batch, n, m in parameter.view.blocks:
+        width = rule.strip_width(n, m)
+        count = 1 if width is None else max(-(-min(n, m) // width), 1)
+        found.append(Strips((weights * batch, n, m), count))
+    return found
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, 2, 1, 3))
