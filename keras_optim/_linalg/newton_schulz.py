@@ -155,10 +155,11 @@ def fast(
     x, rows = cast(stack, dtype), list(coefficients)
     _, n, m = shape_of(x)
     is_fine = products.on_tensor_cores and dtype == "float16"
+    lasts = is_fine or dtype not in HALF_TYPES
     while rows:
         # Two steps cost 8 m/n + 4 units of n^3, or 4 m/n + 10 in the Gram form.
         length = 2 if m > 1.5 * n else 1
-        if length == 2 and is_fine and _growth(rows[:3]) <= _MAX_GROWTH:
+        if length == 2 and lasts and _growth(rows[:3]) <= _MAX_GROWTH:
             length = 3
         run, rows = rows[:length], rows[length:]
         if len(run) > 1:
@@ -184,7 +185,8 @@ def _gram_steps(
 
     Rounding gives it negative eigenvalues that every step amplifies. Going
     back to `x` after two steps is what keeps bfloat16 stable. float16 lasts
-    for three, unless they are steep.
+    for three, unless they are steep. So does float32, which over five would
+    lose two digits.
     """
     r, q = products.symmetric(x), None
     for k, (a, b, c) in enumerate(rows, start=1):
