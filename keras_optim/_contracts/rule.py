@@ -305,7 +305,7 @@ class OrthogonalRule(Rule):
     def strip_width(self, fan_in: int, fan_out: int) -> int | None:
         """The most lines of such a matrix that are orthogonalised together.
 
-        Its shorter side (the outputs, if it is square) is cut into the fewest
+        Its shorter side (the inputs, if it is square) is cut into the fewest
         strips of one size that are no wider, and zeros fill up the last. Each
         is normalised and orthogonalised by itself, which costs about `width /
         side` of the whole. `after` gets whole blocks, with the usual RMS.

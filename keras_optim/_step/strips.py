@@ -13,7 +13,9 @@ from keras_optim._types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Strips:
-    """How the shorter side of a block's matrices is cut, or their outputs.
+    """How the shorter side of a block's matrices is cut.
+
+    A square matrix is cut along its inputs, which takes no transpose.
 
     An orthogonal matrix has as many singular values of 1 as its shorter side
     has lines. Its strips have as many in all, so the update keeps its RMS.
@@ -30,7 +32,7 @@ class Strips:
     def shape(self) -> Shape:
         """That of the block in which each strip is a matrix."""
         batch, n, m = self.block
-        sides = (self._width, m) if n < m else (n, self._width)
+        sides = (self._width, m) if n <= m else (n, self._width)
         return batch * self.count, *sides
 
     def cut(self, x: Tensor) -> Tensor:
@@ -38,9 +40,9 @@ class Strips:
             return x
         batch, n, m = self.block
         if missing := self.count * self._width - min(n, m):
-            sides = [(0, missing), (0, 0)] if n < m else [(0, 0), (0, missing)]
+            sides = [(0, missing), (0, 0)] if n <= m else [(0, 0), (0, missing)]
             x = ops.pad(x, [(0, 0), *sides])
-        if n >= m:
+        if n > m:
             x = _swapped(ops.reshape(x, (batch, n, self.count, self._width)))
         return ops.reshape(x, self.shape)
 
@@ -50,7 +52,7 @@ class Strips:
             return x
         batch, n, m = self.block
         lines = self.count * self._width
-        if n < m:
+        if n <= m:
             return ops.reshape(x, (batch, lines, m))[:, :n]
         x = _swapped(ops.reshape(x, (batch, self.count, n, self._width)))
         return ops.reshape(x, (batch, n, lines))[:, :, :m]

@@ -9,11 +9,11 @@ from tests.references.rules import orthogonalize
 
 def in_strips(x, width):
     """Rows of zeros change no singular value, so nothing is padded here."""
-    if x.shape[0] < x.shape[1]:
+    if x.shape[0] > x.shape[1]:
         return in_strips(x.T, width).T
-    lines = x.shape[1]
+    lines = len(x)
     size = math.ceil(lines / math.ceil(lines / (width or lines)))
     x = x.astype("float64")
-    return np.hstack(
-        [orthogonalize(x[:, i : i + size]) for i in range(0, lines, size)]
+    return np.vstack(
+        [orthogonalize(x[i : i + size]) for i in range(0, lines, size)]
     )

@@ -34,7 +34,8 @@ def directions(optimizer, grads):
 def uneven(shapes):
     """Strips differ so in size that each has to be normalised by itself."""
     grads = normal(shapes, 0)
-    grads[0][:, 8:] *= 1e-12
+    grads[0][8:] *= 1e-12
+    grads[2][:, :7] *= 1e-12
     grads[1][:6] *= 1e10
     return grads
 
@@ -88,7 +89,7 @@ def test_a_strip_without_a_gradient_comes_to_rest(on_gpu, monkeypatch):
     if on_gpu:
         simulation.start(monkeypatch)
     grads = normal([(16, 16)] * 2, 0)
-    grads[0][:, 8:] = 0
+    grads[0][8:] = 0
     grads[1] *= 1e-30
     half, faded = directions(bare(fast_path=True), grads)
     assert_close([half], [in_strips(grads[0], 8)])
