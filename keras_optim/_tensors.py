@@ -17,8 +17,7 @@ from keras_optim._types import Scalar
 from keras_optim._types import Shape
 from keras_optim._types import Tensor
 
-# Mantissa bits, and the smallest exponent at which rounding is emulated.
-HALF_TYPES = {"bfloat16": (7, -100), "float16": (10, -14)}
+HALF_TYPES = ("bfloat16", "float16")
 LARGEST = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120}
 LARGEST |= {"float32": 2.0**128 - 2.0**104, "float64": sys.float_info.max}
 EXPONENT_MASK = 0x7F800000
@@ -139,14 +138,3 @@ def view(x: Tensor, dtype: str) -> Tensor:
 def floor_power_of_two(x: Tensor) -> Tensor:
     """The largest power of two that is at most `abs(x)`, for float32."""
     return view(view(x, "int32") & EXPONENT_MASK, "float32")
-
-
-def round_to(x: Tensor, dtype: str) -> Tensor:
-    """Rounds float32 values to a 16-bit type's grid, staying in float32.
-
-    A cast there and back would not do: XLA may remove the pair.
-    """
-    bits, min_exponent = HALF_TYPES[dtype]
-    power = ops.clip(floor_power_of_two(x), 2.0**min_exponent, 2.0**127)
-    spacing = power * 2.0**-bits
-    return ops.round(x / spacing) * spacing

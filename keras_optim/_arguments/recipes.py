@@ -24,6 +24,7 @@ from keras_optim._routing.route import Route
 from keras_optim._state.recipe import Recipe
 
 _RATES = ("learning_rate", "weight_decay")
+_STORAGE = ("state_dtype", "weight_rounding")
 
 
 class OptimizerClass(Protocol):
@@ -49,7 +50,7 @@ def arguments_of(rule: str) -> dict[str, Argument]:
     return {
         name: argument
         for name, argument in arguments.declared(owner).items()
-        if name not in others or name in (*_RATES, "state_dtype")
+        if name not in others or name in (*_RATES, *_STORAGE)
     }
 
 
@@ -119,6 +120,7 @@ def _recipe(
         (_Overwrite if is_statistic else RULES[route.rule])(options),
         options,
         None if is_statistic else options.state_dtype,
+        "remainder" if is_statistic else options.weight_rounding,
         sources,
         floors,
         aliases.get("learning_rate_scale"),

@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_optim._backends import BACKEND
 from keras_optim._base.runner import Runner
+from keras_optim._compression import halves
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Rule
@@ -121,7 +122,9 @@ def _swapped_in(
         for parameter in parameters:
             if not parameter.is_overwritten:
                 point = _evaluation_point(store, parameter, plan, values)
-                store.write(parameter.weight, cast(point, parameter.dtype))
+                store.write(
+                    parameter.weight, parameter.encode_weight(point)[WEIGHT]
+                )
         yield
     finally:
         for parameter, original in zip(parameters, originals):
@@ -138,7 +141,7 @@ def _overwrite(store: Store, parameter: Parameter) -> None:
     """Makes the weight its average."""
     if not parameter.is_overwritten:
         weight = average.current(_stored(store, parameter))
-        parameter.write(store, formats.encode_weight(weight, parameter.dtype))
+        parameter.write(store, parameter.encode_weight(weight))
 
 
 def _to_swap(store: Store, parameter: Parameter) -> Variable:
@@ -178,7 +181,11 @@ def _exchange(store: Store, parameter: Parameter) -> None:
     weight, other = map(
         ops.copy, (formats.decode_weight(stored), stored[AVERAGE])
     )
-    new = formats.encode_weight(other, parameter.dtype)
+    new = parameter.encode_weight(other)
+    if parameter.rounding == "stochastic":
+        # The average's remainder waits in the bits that the weight leaves free.
+        remainder = halves.split(other, parameter.dtype)[1]
+        weight = halves.joined(stored[WEIGHT], remainder)
     parameter.write(store, new | {AVERAGE: weight})
 
 
@@ -211,7 +218,7 @@ def _move(
                     if to_evaluation
                     else weight
                 )
-                p.write(store, formats.encode_weight(weight, p.dtype))
+                p.write(store, p.encode_weight(weight))
         BACKEND.assign(flag, float(to_evaluation))
 
 

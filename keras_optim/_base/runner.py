@@ -61,6 +61,7 @@ class Runner:
     ) -> None:
         """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
         plan = self.plan
+        plan.old_remainders.clear()
         if self.just_guarded:
             BACKEND.guard_traced_writes(self.just_guarded)
             self.just_guarded = []

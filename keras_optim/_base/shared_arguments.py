@@ -28,6 +28,11 @@ class SharedArguments:
     groups = Groups()
     weight_decay_mode = Option(checks.one_of(*_DECAY_MODES), "decoupled")
     skip_nonfinite = Option(checks.flag, True)
-    state_dtype = Option(checks.one_of(None, "float32", "bfloat16", "sfp8"))
+    state_dtype = Option(
+        checks.one_of(None, "float32", "bfloat16", "sfp8", "softsign8")
+    )
+    weight_rounding = Option(
+        checks.one_of("remainder", "stochastic"), "remainder"
+    )
     shard_state = Option(checks.flag, False)
     fast_path = Option(checks.one_of("auto", True, False), "auto")

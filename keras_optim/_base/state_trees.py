@@ -11,16 +11,21 @@ from typing import Any
 from keras_optim import _keras_internals as internals
 from keras_optim._contracts.rule import RULES
 from keras_optim._saving import keras_checkpoint
+from keras_optim._saving import restoring
 from keras_optim._state.plan import Plan
 
 
 def install(base: Any) -> None:
     """Takes on the trees of models whose optimizer is an instance of `base`."""
 
-    def check(optimizer: Any, paths: Container[str]) -> None:
+    def check(optimizer: Any, tree: dict[str, Any]) -> None:
         if isinstance(optimizer, base):
             handle = optimizer._handle()
-            _check(handle.rule_name, handle.plan, paths)
+            _check(handle.rule_name, handle.plan, tree)
+            if (
+                plan := handle.plan
+            ) and plan.counters.skipped_steps.path in tree:
+                restoring.check_codes(plan, lambda v: tree.get(v.path))
 
     def convert(optimizer: Any, tree: dict[str, Any]) -> None:
         handle = optimizer._handle() if isinstance(optimizer, base) else None

@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import rich.console
@@ -11,10 +12,14 @@ import rich.table
 
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
+from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._routing.route import Record
+from keras_optim._state.formats import CODES
+from keras_optim._state.formats import MIN_CODED_SIZE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._step.scalars import of_groups
+from keras_optim._types import Variable
 
 
 def records(plan: Plan, settings: Settings) -> list[Record]:
@@ -76,6 +81,48 @@ def _shown(parameter: Parameter) -> dict[str, str]:
     return cells
 
 
+def _bytes(variables: Iterable[Variable]) -> int:
+    return sum(
+        math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables
+    )
+
+
+def _memory(plan: Plan) -> str:
+    """A dense gradient has its weight's type, and so its size."""
+    parameters = plan.parameters
+    parts = {
+        "weights": _bytes(p.weight for p in parameters),
+        "gradients": _bytes(p.weight for p in parameters if not p.is_frozen),
+        "state": _bytes(v for p in parameters for v in p.state.values()),
+    }
+    each = sum(parts.values()) / max(sum(p.size for p in parameters), 1)
+    cells = (f"[color(34)]{n:,}[/] bytes of {x}" for x, n in parts.items())
+    return f"{', '.join(cells)} ({each:.1f} bytes a weight)"
+
+
+def _leaner_options(plan: Plan) -> str:
+    """The arguments that would shrink the state of 16-bit weights."""
+    halves = [p for p in plan.parameters if p.rounding]
+    options = []
+    if any(p.rounding == "remainder" for p in halves):
+        options.append('weight_rounding="stochastic"')
+    if shrinking := [p for p in halves if _shrinks_in_a_byte(p)]:
+        is_muon = any(isinstance(p.rule, OrthogonalRule) for p in shrinking)
+        options.append(f'state_dtype="{"softsign8" if is_muon else "sfp8"}"')
+    return ", ".join(options)
+
+
+def _shrinks_in_a_byte(parameter: Parameter) -> bool:
+    rule = parameter.rule
+    if parameter.size < MIN_CODED_SIZE:
+        return False
+    return parameter.sums_dtype == "float32" or any(
+        format_.slot.kind != "exact" and format_.dtype not in CODES
+        for name, format_ in parameter.formats.items()
+        if not (rule.low_bit_fault or name in rule.float32_slots)
+    )
+
+
 def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
     shown = list(map(_shown, plan.parameters))
     headings = list(dict.fromkeys(x for cells in shown for x in cells))
@@ -100,10 +147,7 @@ def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
             rich.markup.escape(record.reason),
         )
         sizes[record.rule] += math.prod(parameter.shape)
-        state[record.rule] += sum(
-            math.prod(v.shape) * np.dtype(v.dtype).itemsize
-            for v in parameter.state.values()
-        )
+        state[record.rule] += _bytes(parameter.state.values())
     console = rich.console.Console(highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)
@@ -115,4 +159,7 @@ def show(name: str, plan: Plan, settings: Settings, fast_path: str) -> None:
             f"[color(34)]{state[rule]:,}[/] bytes of state "
             f"({rich.filesize.decimal(state[rule])})"
         )
+    console.print(f" [bold]Memory:[/] {_memory(plan)}")
+    if options := _leaner_options(plan):
+        console.print(f" [bold]For less state:[/] {options}", soft_wrap=True)
     console.print(f" [bold]Fast path:[/] {fast_path}")

@@ -23,7 +23,10 @@ NOISE_MASK = 2**codes.FRACTION_BITS - 1
 # Odd strides near irrational fractions of 2^21. Time has the golden ratio's,
 # which spreads the noise that one entry sees most evenly.
 _ROW, _COLUMN, _TIME, _STREAM = 1_583_093, 1_195_043, 1_296_111, 868_669
-_SMALLEST_SCALE = 2.0**-100
+WEIGHT_TIME = 868_669
+"""Weights take the silver ratio's. With the state's own, a small step would
+only ever move a weight just after its momentum had been rounded one way."""
+SMALLEST_SCALE = 2.0**-100
 _OUTLIER, _LARGE_PART = 2.0**14, 0.25
 
 
@@ -41,6 +44,7 @@ class Noise(NamedTuple):
         stream: int,
         rows: Tensor | None = None,
         first_row: int = 0,
+        time_stride: int = _TIME,
     ) -> "Noise":
         """Noise for `x`, which holds these `rows`, or those from `first_row`.
 
@@ -49,7 +53,7 @@ class Noise(NamedTuple):
         """
         shape = shape_of(x)
         offset = (stream * _STREAM + first_row * _ROW) & NOISE_MASK
-        phase = cast(step, "int32") * _TIME + offset
+        phase = cast(step, "int32") * time_stride + offset
         if not shape:
             return cls(phase, ops.zeros_like(phase))
         if rows is None:
@@ -103,7 +107,7 @@ def without_outliers(gradient: Tensor, scale: Tensor, norm: Tensor) -> Tensor:
     is a large part of `norm`, that of all gradients. Where many entries have
     grown together, none is.
     """
-    limit = _OUTLIER * ops.where(scale > _SMALLEST_SCALE, scale, 1.0)
+    limit = _OUTLIER * ops.where(scale > SMALLEST_SCALE, scale, 1.0)
     threshold = maximum(limit, cast(norm, "float32") * _LARGE_PART)
     limit, threshold = (
         per_row(cast(x, dtype_of(gradient)), gradient)
@@ -120,5 +124,5 @@ def scale_for(peak: Tensor) -> Tensor:
     keep their value when the scale does.
     """
     return ops.maximum(
-        floor_power_of_two(peak * (2 / codes.LARGEST)), _SMALLEST_SCALE
+        floor_power_of_two(peak * (2 / codes.LARGEST)), SMALLEST_SCALE
     )

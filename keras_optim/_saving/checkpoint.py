@@ -25,6 +25,7 @@ from keras_optim._saving.runs import Run
 from keras_optim._saving.runs import Setup
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state import keys
+from keras_optim._state.formats import CODES
 from keras_optim._state.keys import SCALE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Counters
@@ -48,6 +49,7 @@ class Saved(NamedTuple):
     def without_slots(self) -> "Saved":
         kept = (
             keys.REMAINDER,
+            keys.NO_REMAINDER,
             keys.AVERAGE,
             keys.HAS_AVERAGE,
             *accumulate.KEYS,
@@ -366,7 +368,7 @@ def _change_of_meaning(saved: Saved, route: Route) -> str | None:
         return f"the file lacks `{missing[0]}`"
     for format_ in (f for f in formats if f.key in arrays):
         key, shape = format_.key, format_.slot.shape
-        if arrays[key].dtype == "uint8" and key + SCALE not in arrays:
+        if arrays[key].dtype in CODES and key + SCALE not in arrays:
             return f"the file lacks `{key}{SCALE}`"
         if arrays[key].shape != (parameter.shape if shape is None else shape):
             return f"`{key}` has another shape"

@@ -1,19 +1,24 @@
 """Puts state that has been paired with the weights into their variables."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
 from keras_optim._backends import BACKEND
+from keras_optim._saving import remainders
 from keras_optim._saving.checkpoint import Arrays
 from keras_optim._saving.checkpoint import Saved
 from keras_optim._state.bucket import grouped
+from keras_optim._state.formats import CODES
 from keras_optim._state.formats import Format
 from keras_optim._state.keys import SCALE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
+from keras_optim._tensors import to_numpy
+from keras_optim._types import Variable
 
 
 def on_other_clocks(plan: Plan, paired: list[Saved]) -> list[list[Parameter]]:
@@ -39,6 +44,7 @@ def on_other_clocks(plan: Plan, paired: list[Saved]) -> list[list[Parameter]]:
 def restore(plan: Plan, paired: list[Saved]) -> None:
     """Sets all of the plan's state: what is not saved starts fresh."""
     values: dict[int, Any] = {}
+    plan.old_remainders.clear()
     for parameter, saved, clock in paired:
         arrays = dict(saved)
         for format_ in parameter.formats.values():
@@ -58,6 +64,27 @@ def restore(plan: Plan, paired: list[Saved]) -> None:
             BACKEND.assign(variable, values[id(variable)])
         else:
             BACKEND.assign(variable, fill(shape_of(variable), variable.dtype))
+    remainders.settle(plan, values)
+
+
+def check_codes(plan: Plan, value_of: Callable[[Variable], Any]) -> None:
+    """Refuses values of another `state_dtype`, which a cast would garble."""
+    for parameter in plan.parameters:
+        for format_ in parameter.formats.values():
+            variable = parameter.state[format_.key]
+            if not hasattr(value := value_of(variable), "dtype"):
+                continue
+            theirs = dtype_of(value)
+            is_ours = theirs in (format_.dtype, format_.widened_from)
+            if is_ours or not {theirs, format_.dtype} & set(CODES):
+                continue
+            if to_numpy(value).any():  # Zeros reset state of any type.
+                raise ValueError(
+                    f"Nothing was loaded: '{variable.path}' is {format_.dtype} "
+                    f"and its value {theirs}. Use the `state_dtype` that it "
+                    "was saved with. Only `.keras` and `.weights.h5` files are "
+                    "converted."
+                )
 
 
 def _converted(

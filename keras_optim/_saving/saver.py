@@ -19,13 +19,14 @@ from keras_optim._backends import BACKEND
 from keras_optim._saving import assignments
 from keras_optim._saving import checkpoint
 from keras_optim._saving import lora
+from keras_optim._saving import remainders
 from keras_optim._saving import restoring
 from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state import keys
-from keras_optim._state.plan import WIDENED_FROM
+from keras_optim._state.plan import CREATING
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._state.statistics import Statistics
@@ -122,7 +123,7 @@ class Saver:
             )
         arrays = [np.array(to_numpy(x)) for x in weights]
         variables = self.optimizer.variables
-        pairs = list(zip(variables, arrays))
+        pairs = remainders.in_place_of(self.plan, list(zip(variables, arrays)))
         misfit = next((x for x in pairs if shape_of(x[0]) != x[1].shape), None)
         theirs = KerasCheckpoint(
             {str(i): x for i, x in enumerate(arrays)}, self.rule_names[0]
@@ -142,7 +143,7 @@ class Saver:
                 f"class with the same arguments.{where or ''}"
             )
         else:
-            self._set_variables(pairs)
+            self._set_variables(self.plan, pairs)
 
     def reset(self) -> None:
         """Returns state and counters to their start."""
@@ -240,7 +241,11 @@ class Saver:
             BACKEND.assign(variable, np.zeros(shape_of(variable)))
         self.on_counters_set()
 
-    def _set_variables(self, pairs: list[tuple[Variable, np.ndarray]]) -> None:
+    def _set_variables(
+        self, plan: Plan, pairs: list[tuple[Variable, np.ndarray]]
+    ) -> None:
+        values = {id(variable): value for variable, value in pairs}
+        restoring.check_codes(plan, lambda variable: values.get(id(variable)))
         hypers = self.settings.hypers.items()
         names = {id(x.variable): k for k, x in hypers if k != "learning_rate"}
         kept = []
@@ -249,6 +254,7 @@ class Saver:
                 BACKEND.assign(variable, value)
             elif not np.allclose(value, to_numpy(variable), atol=0):
                 kept.append(f"`{names[id(variable)]}`")
+        remainders.settle(plan, values)
         self._set_counters({})
         if kept and any(x.any() for v, x in pairs if id(v) in names):
             warnings.warn(
@@ -335,8 +341,21 @@ def keep_stored_dtype(variable: Variable) -> None:
     """Gives a new variable the type that stored checkpoints hold for it."""
     if variable.name.endswith(("skipped_steps", keys.HAS_AVERAGE)):
         BACKEND.save_as_int32(variable)
-    elif dtype := WIDENED_FROM.get():
-        BACKEND.save_as_bits(variable, dtype)
+    if (creating := CREATING.get()) is None:
+        return
+    plan, parameter, key = creating
+    for format_ in parameter.formats.values():
+        if format_.key == key and format_.widened_from:
+            BACKEND.save_as_bits(variable, format_.widened_from)
+    # These have 16 bits today, and had 32.
+    rank = len(parameter.shape)
+    if key == keys.REMAINDER:
+        watcher = remainders.Watcher(plan, parameter, variable)
+        BACKEND.save_in_pairs(variable, rank, watcher.convert)
+    elif key == keys.NO_REMAINDER:
+        BACKEND.save_in_pairs(variable, rank, lambda _: 0)
+    elif key == keys.ACCUMULATOR and parameter.sums_dtype == "bfloat16":
+        BACKEND.save_in_pairs(variable, rank, lambda sums: sums)
 
 
 def _may_add_extras(cls: Any) -> bool:

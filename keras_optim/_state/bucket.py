@@ -27,6 +27,7 @@ def kind_of(parameter: Parameter) -> Hashable:
         parameter.recipe.name,
         parameter.dtype,
         tuple(parameter.formats.items()),
+        parameter.sums_dtype,
         parameter.route.never_decays,
         id(parameter.constraint),
         parameter.is_dithered and parameter.first_row,

@@ -10,21 +10,22 @@ from keras import ops
 
 from keras_optim._compression import codes
 from keras_optim._compression import dithering
+from keras_optim._compression import halves
+from keras_optim._compression import softsign
 from keras_optim._contracts.rule import Slot
 from keras_optim._state.keys import REMAINDER
 from keras_optim._state.keys import SCALE
 from keras_optim._state.keys import WEIGHT
-from keras_optim._tensors import HALF_TYPES
-from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
+from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import per_row
-from keras_optim._tensors import round_to
 from keras_optim._types import Shape
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
-_MIN_SFP_SIZE = 1024
+CODES = ("uint8", "int8")
+MIN_CODED_SIZE = 1024
 _MIN_SCALED_ROW = 32  # Keeps the scales within an eighth of a byte a value.
 
 
@@ -35,8 +36,9 @@ class Format:
     Attributes:
         key: That of its variable.
         slot: What the rule asked for.
-        dtype: The type of the variable; `"uint8"` means SFP codes.
-        scales: What one SFP scale covers.
+        dtype: The type of the variable. `"uint8"` means SFP codes, and
+            `"int8"` softsign codes.
+        scales: What one scale of such codes covers.
         widened_from: If the rule keeps the slot in float32, the low-bit type in
             which older checkpoints hold it. Such a slot still has its scales,
             so that no variable changes its place. They are 0, unless a store
@@ -57,17 +59,25 @@ class Format:
         shape: Shape,
         state_dtype: str | None,
         compute_dtype: str,
-        lazy: bool,
+        lazy: bool = False,
+        is_orthogonalized: bool = False,
     ) -> "Format":
+        """Softsign codes serve only what `is_orthogonalized`.
+
+        Other rules divide by a second moment, or take signs, and so need small
+        entries to be as exact as large ones.
+        """
         if slot.kind == "exact" or state_dtype is None:
             return cls(key, slot, compute_dtype)
-        if state_dtype != "sfp8":
+        if state_dtype not in ("sfp8", "softsign8"):
             return cls(key, slot, state_dtype)
-        if math.prod(shape) < _MIN_SFP_SIZE or (lazy and len(shape) < 2):
+        if math.prod(shape) < MIN_CODED_SIZE or (lazy and len(shape) < 2):
             return cls(key, slot, "float32")
         # A lazy rule rewrites single rows, so each needs a scale of its own.
         by_row = lazy or math.prod(shape[1:]) >= _MIN_SCALED_ROW
-        return cls(key, slot, "uint8", "row" if by_row else "tensor")
+        is_soft = is_orthogonalized and state_dtype == "softsign8"
+        dtype = "int8" if is_soft and slot.kind == "signed" else "uint8"
+        return cls(key, slot, dtype, "row" if by_row else "tensor")
 
     def widened(self) -> "Format":
         """The same variables, with the values in float32."""
@@ -83,7 +93,7 @@ class Format:
 
     @property
     def is_dithered(self) -> bool:
-        return self.dtype in ("uint8", "bfloat16")
+        return self.dtype in (*CODES, "bfloat16")
 
     @property
     def _is_root(self) -> bool:
@@ -105,12 +115,15 @@ class Format:
             return
         # The code of 1, times a scale, holds any constant exactly.
         scale = start**0.5 if self._is_root else start
-        yield self.key, shape, "uint8", codes.ONE if start else 0
+        one = codes.ONE if self.dtype == "uint8" else softsign.ONE
+        yield self.key, shape, self.dtype, one if start else 0
         yield self.key + SCALE, scales, "float32", scale or 1.0
 
     def decode(self, stored: State, compute_dtype: str) -> Tensor:
         x = stored[self.key]
-        if self.scales:
+        if self.dtype == "int8":
+            x = softsign.decode(x, stored[self.key + SCALE])
+        elif self.scales:
             scale = stored[self.key + SCALE]
             decoded = dithering.from_sfp(x, scale, self._is_root)
             if self.dtype != "uint8":
@@ -133,7 +146,11 @@ class Format:
         noise = dithering.Noise.like(x, step, stream, rows, first_row)
         if not self.scales:
             return {self.key: dithering.to_bfloat16(x, noise)}
-        pair = dithering.to_sfp(x, noise, self._is_root, self.scales == "row")
+        by_row = self.scales == "row"
+        if self.dtype == "int8":
+            pair = softsign.encode(x, noise, by_row)
+        else:
+            pair = dithering.to_sfp(x, noise, self._is_root, by_row)
         return dict(zip(self.keys, pair))
 
     def cleared_scales(self, stored: State) -> State:
@@ -142,22 +159,36 @@ class Format:
         return {key: ops.zeros_like(stored[key]) for key in keys}
 
 
+def sums_dtype(
+    shape: Shape, state_dtype: str | None, compute_dtype: str
+) -> str:
+    """That of accumulated gradients: 2 bytes wherever state takes 2 or less."""
+    slot = Format.choose("", Slot(), shape, state_dtype, compute_dtype)
+    is_low = slot.is_dithered and compute_dtype == "float32"
+    return "bfloat16" if is_low else compute_dtype
+
+
 def decode_weight(stored: State) -> Tensor:
-    """A weight in the compute dtype, with its remainder if it has 16 bits."""
+    """A weight in the compute dtype, with its remainder if it has one.
+
+    A weight that was set from outside keeps the remainder of its old value,
+    which is too small to change it.
+    """
     weight = stored[WEIGHT]
-    if REMAINDER not in stored:
-        return weight
-    wide = cast(weight, "float32")
-    exact = wide + stored[REMAINDER]
-    # If the sum no longer rounds to the weight, the weight was set from
-    # outside and the remainder belongs to a value that is gone.
-    return ops.where(round_to(exact, dtype_of(weight)) == wide, exact, wide)
+    if REMAINDER in stored:
+        return halves.joined(weight, stored[REMAINDER])
+    return cast(weight, compute_dtype_of(dtype_of(weight)))
 
 
-def encode_weight(exact: Tensor, dtype: str) -> State:
-    """The inverse of `decode_weight`."""
-    if dtype not in HALF_TYPES:
+def encode_weight(
+    exact: Tensor,
+    dtype: str,
+    rounding: str | None,
+    noise: dithering.Noise | None = None,
+) -> State:
+    """The inverse of `decode_weight`. Without `noise`, it takes the nearest."""
+    if rounding is None:
         return {WEIGHT: exact}
-    exact = ops.clip(exact, -LARGEST[dtype], LARGEST[dtype])
-    rounded = round_to(exact, dtype)
-    return {WEIGHT: cast(rounded, dtype), REMAINDER: exact - rounded}
+    if rounding == "remainder":
+        return dict(zip((WEIGHT, REMAINDER), halves.split(exact, dtype)))
+    return {WEIGHT: halves.rounded(exact, dtype, noise)}

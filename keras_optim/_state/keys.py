@@ -5,6 +5,9 @@ from collections.abc import Container
 
 WEIGHT = "weight"
 REMAINDER = "remainder"
+NO_REMAINDER = "remainder.none"
+"""A scalar that keeps the remainder's place under stochastic rounding, so that
+stores that go by position fit both roundings."""
 ACCUMULATOR = "accumulated_gradient"
 TOUCHED = "accumulated_rows"
 AVERAGE = "average"
@@ -14,7 +17,7 @@ have changed places, and it holds a checksum of the weight."""
 HAS_STARTED = "has_started"
 
 SCALE = ".scale"
-"""Appended to a slot's key, this names the scales of its SFP codes."""
+"""Appended to a slot's key, this names the scales of its codes."""
 
 _RESERVED = (
     WEIGHT,

@@ -7,17 +7,24 @@ from collections.abc import Mapping
 
 import keras
 
+from keras_optim._compression.dithering import WEIGHT_TIME
+from keras_optim._compression.dithering import Noise
+from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
 from keras_optim._contracts.view import MatrixView
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
 from keras_optim._state import keys
 from keras_optim._state.formats import Format
+from keras_optim._state.formats import encode_weight
 from keras_optim._state.recipe import Recipe
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Shape
 from keras_optim._types import State
+from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
@@ -27,6 +34,13 @@ def _shared(formats: tuple[tuple[str, Format], ...]) -> Mapping[str, Format]:
     return dict(formats)
 
 
+def _is_orthogonalized(rule: Rule, slot: str) -> bool:
+    if not isinstance(rule, OrthogonalRule) or rule.low_bit_fault:
+        return False
+    others = *rule.after_slots, *rule.finish_slots, *rule.float32_slots
+    return slot not in others
+
+
 class Parameter:
     """One weight and what the step knows about it.
 
@@ -34,6 +48,8 @@ class Parameter:
         formats: How each slot is stored, by the rule's name for it.
         clock: The key for each name of the weight's own clock, if it has one.
         state: Its variables by key, once they are allocated.
+        rounding: The `weight_rounding` of a 16-bit weight, and else None.
+        sums_dtype: That of its accumulated gradients, if the plan has any.
         first_row: If it is a `part` of a weight, where that part starts.
     """
 
@@ -62,6 +78,7 @@ class Parameter:
                 recipe.state_dtype,
                 self.compute_dtype,
                 self.rule.lazy,
+                _is_orthogonalized(self.rule, name),
             )
             for name, slot in self.rule.slots(self.view).items()
         }
@@ -70,6 +87,9 @@ class Parameter:
                 formats[name] = format_.widened()
         self.formats = _shared(tuple(formats.items()))
         self.state: dict[str, Variable] = {}
+        is_half = self.dtype in HALF_TYPES
+        self.rounding = recipe.weight_rounding if is_half else None
+        self.sums_dtype: str | None = None
         self.first_row = 0
 
     def part(self, shape: Shape, first_row: int) -> "Parameter":
@@ -103,8 +123,12 @@ class Parameter:
 
     @property
     def is_dithered(self) -> bool:
-        """Whether a slot's noise or scale depends on an entry's place."""
-        return any(f.is_dithered or f.scales for f in self.formats.values())
+        """Whether some noise or scale depends on an entry's place."""
+        return (
+            self.rounding == "stochastic"
+            or self.sums_dtype == "bfloat16"
+            or any(f.is_dithered or f.scales for f in self.formats.values())
+        )
 
     @property
     def is_frozen(self) -> bool:
@@ -120,6 +144,20 @@ class Parameter:
     @functools.cached_property
     def starts_from_weight(self) -> bool:
         return any(f.slot.initial == "weight" for f in self.formats.values())
+
+    def encode_weight(
+        self,
+        exact: Tensor,
+        step: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> State:
+        """The stored tensors. Outside a `step`, no rounding is stochastic."""
+        noise = None
+        if self.rounding == "stochastic" and step is not None:
+            noise = Noise.like(
+                exact, step, 0, rows, self.first_row, WEIGHT_TIME
+            )
+        return encode_weight(exact, self.dtype, self.rounding, noise)
 
     def variable(self, key: str) -> Variable:
         return self.weight if key == keys.WEIGHT else self.state[key]

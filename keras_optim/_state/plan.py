@@ -14,16 +14,18 @@ from typing import Protocol
 import keras
 
 from keras_optim._state import keys
+from keras_optim._state.formats import sums_dtype
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._state.recipe import Recipe
 from keras_optim._state.statistics import Statistics
-from keras_optim._tensors import HALF_TYPES
 from keras_optim._types import Shape
 from keras_optim._types import Variable
 
-WIDENED_FROM = contextvars.ContextVar[str | None]("widened_from", default=None)
-"""`Format.widened_from` of the variable that is being created.
+CREATING = contextvars.ContextVar["tuple[Plan, Parameter, str] | None"](
+    "creating", default=None
+)
+"""Whose variable is being created, and its key.
 
 A checkpoint that has been read may fill a variable within `add_variable`.
 """
@@ -73,6 +75,12 @@ class Plan:
         # What a graph that the user has captured still points to.
         self.retained: set[object] = set()
         self.starts: list[tuple[Variable, keras.Initializer]] = []
+        # By weight, until it is loaded too or a step is taken.
+        self.old_remainders: dict[int, Any] = {}
+        for p in self.parameters if self.accumulates else ():
+            p.sums_dtype = p.sums_dtype or sums_dtype(
+                p.shape, p.recipe.state_dtype, p.compute_dtype
+            )
 
     @property
     def accumulates(self) -> bool:
@@ -98,10 +106,12 @@ class Plan:
             yield key, (), dtype, parameter.rule.clock[name]
         if parameter.starts_from_weight:
             yield keys.HAS_STARTED, (), "int", 0
-        if parameter.dtype in HALF_TYPES:
-            yield keys.REMAINDER, shape, "float32", 0
-        if self.accumulates:
-            yield keys.ACCUMULATOR, shape, dtype, 0
+        if parameter.rounding == "remainder":
+            yield keys.REMAINDER, shape, "int16", 0
+        elif parameter.rounding:
+            yield keys.NO_REMAINDER, (), "int16", 0
+        if parameter.sums_dtype:
+            yield keys.ACCUMULATOR, shape, parameter.sums_dtype, 0
             if parameter.rule.lazy:
                 yield keys.TOUCHED, shape[:1], "uint8", 0
         if self.use_ema:
@@ -122,18 +132,17 @@ class Plan:
                 self._add_clock(add_variable, recipe)
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
-            former = {f.key: f.widened_from for f in parameter.formats.values()}
             for key, shape, dtype, start in self.needed_state(parameter):
                 layout = self.placement.layout(parameter, shape)
                 name = f"{prefix}_{key.replace('.', '_')}"
-                token = WIDENED_FROM.set(former.get(key))
+                token = CREATING.set((self, parameter, key))
                 try:
                     with beside(parameter.weight):
                         parameter.state[key] = self._add(
                             add_variable, name, shape, dtype, start, layout
                         )
                 finally:
-                    WIDENED_FROM.reset(token)
+                    CREATING.reset(token)
                 self.placement.place(parameter, parameter.state[key])
 
     def split_clock(

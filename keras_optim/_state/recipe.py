@@ -19,6 +19,7 @@ class Recipe:
         rule: The rule.
         options: What it was constructed from.
         state_dtype: How its slots are stored.
+        weight_rounding: What a 16-bit weight does with the bits that it lacks.
         sources: For each hyperparameter of the rule, its key among the
             optimizer's values, or the constant that a group or a default gives.
         floors: The least value of some of those.
@@ -35,6 +36,7 @@ class Recipe:
     rule: Rule
     options: Options
     state_dtype: str | None
+    weight_rounding: str
     sources: Mapping[str, str | float]
     floors: Mapping[str, float]
     rate_scale: str | None

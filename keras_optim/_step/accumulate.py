@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from keras import ops
 
+from keras_optim._compression import halves
+from keras_optim._compression.dithering import Noise
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Scope
@@ -25,7 +27,10 @@ KEYS = (ACCUMULATOR, TOUCHED)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accumulate(Pass):
-    """Adds a micro-batch's gradient to the sums."""
+    """Adds a micro-batch's gradient to the sums.
+
+    Here `scalars.step` counts micro-batches, as each needs noise of its own.
+    """
 
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars
@@ -34,7 +39,14 @@ class Accumulate(Pass):
         values = cast(gradient.values, parameter.compute_dtype)
         if parameter.is_overwritten:  # These statistics are maxima.
             return {ACCUMULATOR: maximum(total, values)}
-        new = {ACCUMULATOR: total + times(values, scalars.scale)}
+        total = cast(total, parameter.compute_dtype)
+        total = total + times(values, scalars.scale)
+        if parameter.sums_dtype == "bfloat16":
+            noise = Noise.like(
+                total, scalars.step, 0, None, parameter.first_row
+            )
+            total = halves.rounded(total, "bfloat16", noise)
+        new = {ACCUMULATOR: total}
         if parameter.rule.lazy:
             touched = sparse.with_touched(gradient).touched
             new[TOUCHED] = stored[TOUCHED] | cast(touched, "uint8")

@@ -50,7 +50,7 @@ class Overwrite(Average):
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars
     ) -> State:
-        return formats.encode_weight(current(stored), self.parameter.dtype)
+        return self.parameter.encode_weight(current(stored), scalars.step)
 
 
 def blended(

@@ -49,6 +49,9 @@ class Backend:
 
     lookups = Lookups
 
+    loading_methods: tuple[str, ...] = ("assign",)
+    """Those of a variable through which checkpoints fill it."""
+
     rows_stand_for_dense = False
     """Whether its own sparse form is what other backends give as dense."""
 
@@ -149,6 +152,14 @@ class Backend:
 
     def save_as_bits(self, variable: Variable, dtype: str) -> None:
         """Lets those checkpoints hold a float32 variable under that type."""
+
+    def save_in_pairs(
+        self, variable: Variable, rank: int, convert: Callable[[Tensor], Any]
+    ) -> None:
+        """Lets those checkpoints hold a 16-bit variable as float32's bits.
+
+        Older ones hold float32 values of that `rank`, which go to `convert`.
+        """
 
     def export_with(
         self, optimizer: Any, variables: dict[str, Variable]

@@ -72,7 +72,10 @@ def rewound_calls(store: Store, plan: Plan) -> Tensor:
     updates = math.lcm(
         plan.ema_update_frequency, plan.ema_overwrite_frequency or 1
     )
-    if any(recipe.state_dtype for recipe in plan.recipes.values()):
+    if any(
+        r.state_dtype or r.weight_rounding == "stochastic"
+        for r in plan.recipes.values()
+    ):
         updates *= -(-_NOISE_CYCLE // updates)  # Rounding needs fresh noise.
     micro_batches = plan.gradient_accumulation_steps or 1
     period = micro_batches * updates

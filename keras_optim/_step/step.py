@@ -160,7 +160,8 @@ class Step:
         """Adds a micro-batch to the sums. Their mean is then the gradient."""
         if not (count := self.plan.gradient_accumulation_steps):
             return call
-        self._run_if(call.counts, store, call, self.bound.accumulations)
+        micro_batch = call._replace(step=call.calls)
+        self._run_if(call.counts, store, micro_batch, self.bound.accumulations)
         mean = ops.convert_to_tensor(1 / count, self.plan.dtype)
         sums = {p.index: Gradient() for p in self.clipped}
         return call._replace(gradients=sums, scale=store.scalar(mean))

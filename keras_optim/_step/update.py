@@ -71,7 +71,7 @@ class Update(Pass):
             )
         return (
             self.encoded(stored, state, gradient, scalars)
-            | self.stored_weight(stored, moved, scalars)
+            | self.stored_weight(stored, moved, scalars, gradient.rows)
             | accumulate.cleared(stored)
             | clock
         )
@@ -203,9 +203,13 @@ class Update(Pass):
             )
 
     def stored_weight(
-        self, stored: State, weight: Tensor, scalars: Scalars
+        self,
+        stored: State,
+        weight: Tensor,
+        scalars: Scalars,
+        rows: Tensor | None = None,
     ) -> State:
-        new = formats.encode_weight(weight, self.parameter.dtype)
+        new = self.parameter.encode_weight(weight, scalars.step, rows)
         if self.averages:
             new |= average.blended(self.parameter, stored, weight, scalars)
         return new

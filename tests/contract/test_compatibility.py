@@ -96,7 +96,9 @@ def assert_holds_the_stored_state(model, name):
     del stored["manifest"]
     for key, value in stored.items():
         if value.dtype.kind == "i":  # int64 on TensorFlow, and int32 elsewhere.
-            assert value == loaded[key], key
+            assert np.array_equal(value, loaded[key]), key
+        elif key.endswith(".remainder"):  # It was a difference, in float32.
+            fixtures.assert_same_remainder(model, key, value)
         else:
             assert value.tobytes() == loaded[key].tobytes(), key
 

@@ -32,6 +32,7 @@ from tests.references.step import train
 
 pytestmark = pytest.mark.backend("torch")
 SHAPES = [(40, 36), (40, 36), (24, 72), (1100,)]
+LEAN = {"weight_rounding": "stochastic", "gradient_accumulation_steps": 2}
 ON_TRITON = "torch on gpu (compiled by Triton)"
 
 
@@ -64,6 +65,8 @@ def test_equals_the_reference(name, options, gpu):
         ("AdamW", "float16", {"state_dtype": "bfloat16", "lazy": True}),
         ("Adam", "float32", {"use_global_beta_pow": False}),
         ("Muon", "float16", {"state_dtype": "sfp8", "use_ema": True}),
+        ("SGD", "float16", {"weight_rounding": "stochastic"}),
+        ("Muon", "float16", {"state_dtype": "softsign8", **LEAN}),
         ("RowwiseAdagrad", "float32", {"max_norm": 1.0}),
     ],
 )
@@ -79,10 +82,17 @@ def test_stores_what_the_plain_rule_does(name, dtype, options, gpu):
     assert ON_TRITON in path_of(fast.optimizer)
     # A fused multiply-add may tip a value into the next code.
     assert_close(fast.updates, plain.updates, 5e-3)
+    spacings = {
+        f"{w.name}_remainder": np.spacing(abs(array(w))).astype("float64")
+        for w in plain.variables
+    }
     for ours, theirs in zip(
         fast.optimizer.variables, plain.optimizer.variables
     ):
-        ours, theirs = (array(x).astype("float64") for x in (ours, theirs))
+        unit = spacings.get(ours.name, 2**16) / 2**16
+        ours, theirs = (
+            unit * array(x).astype("float64") for x in (ours, theirs)
+        )
         assert np.isclose(ours, theirs, 1e-3, 1e-5).mean() > 0.99
 
 

@@ -89,13 +89,15 @@ def build_tables():
     sizes.LARGE_MODEL = 0
     proofs.prove = orthogonal.prove = lambda program: program
     splits = [Group("w0", splits=3)]
-    for optimizer in (
-        AdamW(state_dtype="sfp8", use_ema=True, fast_path=True),
-        Muon(groups=splits, ns_dtype="bfloat16", fast_path=True),
+    lean = {"state_dtype": "softsign8", "weight_rounding": "stochastic"}
+    for optimizer, dtype in (
+        (AdamW(state_dtype="sfp8", use_ema=True, fast_path=True), "bfloat16"),
+        (Muon(groups=splits, ns_dtype="bfloat16", fast_path=True), "float32"),
+        (Muon(ns_dtype="bfloat16", fast_path=True, **lean), "bfloat16"),
     ):
         built.clear()
         weights = normal([(128, 768)], 0)
-        Run(optimizer, weights).step(weights, skip=False)
+        Run(optimizer, weights, dtype).step(weights, skip=False)
         # Entries must be read several at a time.
         wide = ["ld.global.v4" in ptx for ptx in built.values()]
         assert sum(wide) >= 4, wide

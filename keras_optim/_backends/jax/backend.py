@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 
 from keras_optim import _keras_internals as internals
 from keras_optim._backends import hardware
-from keras_optim._backends import interrupts
 from keras_optim._backends.jax import meshes
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.lookups import JaxLookups
@@ -20,6 +19,7 @@ from keras_optim._backends.jax.store import JaxStore
 from keras_optim._backends.xla import pacing
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
+from keras_optim._step import interrupts
 from keras_optim._step.backend import Backend
 from keras_optim._step.backend import Peek
 from keras_optim._step.backend import Run

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from keras_optim._backends import hardware
-from keras_optim._backends import interrupts
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.tensorflow import sharing
 from keras_optim._backends.tensorflow.paths import TensorFlowTraced
@@ -18,6 +17,7 @@ from keras_optim._backends.tensorflow.store import EveryCopyStore
 from keras_optim._backends.tensorflow.store import TensorFlowStore
 from keras_optim._backends.xla import pacing
 from keras_optim._contracts.store import Store
+from keras_optim._step import interrupts
 from keras_optim._step.backend import Backend
 from keras_optim._step.backend import Function
 from keras_optim._step.backend import Peek
@@ -33,6 +33,7 @@ from keras_optim._types import Variable
 class TensorFlowBackend(Backend):
     is_stateless = False
     rows_stand_for_dense = True
+    loading_methods = ("assign", "_restore_from_tensors")
     fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
@@ -90,6 +91,25 @@ class TensorFlowBackend(Backend):
             return tf.bitcast(x, tf.float32) if is_bits else x
 
         self._save_as(variable, lambda x: tf.bitcast(x, dtype), decode)
+
+    def save_in_pairs(
+        self, variable: Variable, rank: int, convert: Any
+    ) -> None:
+        size = tf.TensorShape(variable.shape).num_elements()
+
+        def encode(x: Tensor) -> Tensor:
+            x = tf.pad(tf.reshape(x, [-1]), [[0, 1]]) if size % 2 else x
+            return tf.bitcast(tf.reshape(x, [-1, *[1] * rank, 2]), tf.float32)
+
+        def decode(x: Tensor) -> Tensor:
+            if x.shape.rank == rank:
+                return convert(x)
+            if x.shape[0] != (size + 1) // 2 or len(variable.shape) != rank:
+                return tf.zeros(variable.shape)  # It is of the other rounding.
+            x = tf.reshape(tf.bitcast(x, variable.dtype), [-1])
+            return tf.reshape(x[:size], variable.shape)
+
+        self._save_as(variable, encode, decode)
 
     def _save_as(self, variable: Variable, encode: Any, decode: Any) -> None:
         """`tf.train.Checkpoint` reads only the type that it would write."""

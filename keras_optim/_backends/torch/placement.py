@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import torch
 from torch import distributed
 
 from keras_optim import _keras_internals as internals
@@ -40,7 +41,7 @@ class Owner(NamedTuple):
     def send(self, tensor: Tensor, waits: bool = True) -> Any:
         """Fills `tensor` from the owner's, on every rank."""
         return distributed.broadcast(
-            tensor,
+            tensor.view(torch.half) if tensor.dtype is torch.int16 else tensor,
             group=self.ranks.group,
             group_src=self.rank,
             async_op=not waits,

@@ -91,6 +91,8 @@ def summed(gradient: Any) -> Any:
 
 
 def whole(tensor: Tensor) -> Tensor:
+    if is_sharded(tensor) and tensor.dtype is torch.int16:
+        return whole(tensor.int()).short()  # No collective takes int16.
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 

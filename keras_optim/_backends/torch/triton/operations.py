@@ -10,6 +10,8 @@ from keras_optim._step.paths import Unsuited
 _TYPES = {
     torch.bool: "tl.int1",
     torch.uint8: "tl.uint8",
+    torch.int8: "tl.int8",
+    torch.int16: "tl.int16",
     torch.int32: "tl.int32",
     torch.int64: "tl.int64",
     torch.float16: "tl.float16",

@@ -12,6 +12,8 @@ from keras_optim._backends.torch.triton import source
 from keras_optim._backends.torch.triton import trials
 from keras_optim._backends.torch.triton.programs import Program
 from keras_optim._linalg.newton_schulz import WrongResult
+from keras_optim._state.formats import decode_weight
+from keras_optim._state.keys import REMAINDER
 from keras_optim._types import Tensor
 
 _LARGEST = 2**22
@@ -50,6 +52,8 @@ def prove(program: Program) -> Program:
                 )
     else:
         actual = stored | {name: _joined(x) for name, x in operands.items()}
+        for side in (actual, expected) if REMAINDER in expected else ():
+            side[REMAINDER] = decode_weight(side)  # Its unit is the weight's.
         for key, x in expected.items():
             trials.compare(key, actual[key], x)
     return program

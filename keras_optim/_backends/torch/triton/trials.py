@@ -49,9 +49,7 @@ def _draw(
     uniform = torch.rand(shape, generator=random, device=random.device)
     if key in (keys.WEIGHT, tracing.GRADIENT):
         return (2 * uniform - 1).to(spec.dtype)
-    if key == keys.REMAINDER:
-        return (uniform * 2**-14).to(spec.dtype)
-    if spec.dtype is torch.uint8:
+    if spec.dtype in (torch.uint8, torch.int8, torch.int16):
         return (64 + 64 * uniform).to(spec.dtype)
     if not spec.dtype.is_floating_point:
         return torch.ones_like(uniform, dtype=spec.dtype)

@@ -1,0 +1,34 @@
+"""One byte for a value that will be orthogonalised.
+
+That magnifies whatever is small in a matrix, rounding errors included, so what
+counts is their total. SFP spends most codes on tiny values, whose errors add
+little. Here code `c` stands for `c / (254 - abs(c))` times the largest
+magnitude under its scale: steps are even but for a factor of 4.
+"""
+
+from keras import ops
+
+from keras_optim._compression import codes
+from keras_optim._compression.dithering import SMALLEST_SCALE
+from keras_optim._compression.dithering import Noise
+from keras_optim._tensors import cast
+from keras_optim._tensors import per_row
+from keras_optim._types import Tensor
+
+ONE = 127
+
+
+def encode(x: Tensor, noise: Noise, by_row: bool) -> tuple[Tensor, Tensor]:
+    """Returns int8 codes and scales for float32 `x`."""
+    size, axes = ops.abs(x), tuple(range(by_row, len(x.shape)))
+    scale = ops.maximum(ops.max(size, axis=axes), SMALLEST_SCALE)
+    share = size / (size + per_row(scale, x))
+    position = cast(share * (2.0 * ONE * 2**codes.FRACTION_BITS), "int32")
+    index = ops.right_shift(position + noise.values(), codes.FRACTION_BITS)
+    index = ops.minimum(index, ONE)
+    return cast(ops.where(x < 0, -index, index), "int8"), scale
+
+
+def decode(stored: Tensor, scale: Tensor) -> Tensor:
+    index = cast(stored, "float32")
+    return index / (2.0 * ONE - ops.abs(index)) * per_row(scale, stored)
