@@ -28,8 +28,9 @@ HALF_second := tests $(FIRST:%=--ignore %)
 CHECK := check-first check-second
 UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
+COLAB := $(BACKENDS:%=colab-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	colab versions default-flags docs $(CHECK) $(UNIT) $(INTEGRATION)
+	colab versions default-flags docs $(CHECK) $(UNIT) $(INTEGRATION) $(COLAB)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
@@ -41,9 +42,9 @@ $(CHECK): check-%: .venv/ready
 	KERAS_BACKEND=torch $(PYTEST) $(HALF_$*) -m "not slow"
 
 # After lint, the longest jobs come first.
-test: .venv-colab/ready .venv-hub/ready .venv-oldest/ready
+test: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync lint \
-		$(UNIT) $(INTEGRATION) colab package hub default-flags oldest docs
+		$(UNIT) $(INTEGRATION) package colab hub default-flags oldest docs
 
 # These two run in the active environment, which needs pytest.
 gpu:
@@ -84,9 +85,17 @@ hub: .venv-hub/ready
 		$(PYTEST) integration_tests/keras_hub || exit 1; \
 	done
 
-colab: .venv-colab/ready
-	PYTHONPATH=.venv-colab XLA_FLAGS=$(UNOPTIMIZED) \
-		$(MAKE) versions PYTHON=$(BIN)/python
+# torch and Triton are those of .venv. Only Keras differs, and with it the
+# operations that a rule is traced into.
+FIT := tests/gpu/test_fit.py::test_fit_gives_the_plain_path_s_updates
+COLAB_jax := $(FIT) tests/gpu/test_jax.py
+COLAB_tensorflow := $(FIT) tests/gpu/test_other_devices.py
+COLAB_torch := $(FIT) tests/gpu/test_torch_kernels.py::test_equals_the_reference
+colab: $(COLAB)
+
+$(COLAB): colab-%: .venv-colab/ready
+	KERAS_BACKEND=$* PYTHONPATH=.venv-colab XLA_FLAGS=$(UNOPTIMIZED) \
+		$(PYTEST) integration_tests/versions $(COLAB_$*) -m "not slow"
 
 # `package` tries the oldest Keras on JAX. This tries it on the other two.
 oldest: .venv-oldest/ready

@@ -2,8 +2,7 @@ import functools
 import gc
 import os
 
-os.environ.setdefault("KERAS_BACKEND", "jax")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+from tests import overheads  # noqa: F401
 
 if os.environ["KERAS_BACKEND"] == "torch":
     import torch
@@ -16,10 +15,14 @@ import pytest  # noqa: E402
 
 from benchmarks.steppers import device_name  # noqa: E402
 from keras_optim._backends.torch import sizes  # noqa: E402
+from tests import sampling  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out tests of an interface that another backend or device has."""
+    """Leaves out tests of an interface that another backend or device has.
+
+    Of the others' cases it may take a sample, unless they were named.
+    """
 
     def applies(item):
         if item.get_closest_marker("cpu") and device_name() != "CPU":
@@ -27,12 +30,18 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("backend")
         return marker is None or keras.backend.backend() in marker.args
 
-    config.hook.pytest_deselected(items=[x for x in items if not applies(x)])
-    items[:] = filter(applies, items)
+    dropped = {item for item in items if not applies(item)}
+    is_named = any("[" in argument for argument in config.args)
+    if not (sampling.TAKES_ALL or is_named or device_name() != "CPU"):
+        shift = int(keras.backend.backend() == "tensorflow")
+        dropped.update(sampling.left_out(filter(applies, items), shift))
+    config.hook.pytest_deselected(items=[x for x in items if x in dropped])
+    items[:] = [x for x in items if x not in dropped]
 
 
 def pytest_sessionfinish():
-    gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
+    if keras.backend.backend() == "torch":
+        gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -42,6 +51,18 @@ def one_mlir_context():
         from jax._src.interpreters import mlir
 
         mlir.make_ir_context = functools.cache(mlir.make_ir_context)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cached_eager_kernels():
+    """TensorFlow drops them at every seed. Here they last for a file."""
+    with pytest.MonkeyPatch.context() as patch:
+        if keras.backend.backend() == "tensorflow":
+            from tensorflow.python import pywrap_tfe
+
+            keras.backend.clear_session(free_memory=False)
+            patch.setattr(pywrap_tfe, "TFE_ContextClearCaches", lambda _: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+from tests import overheads  # noqa: F401 (for the programs that tests start)

@@ -146,11 +146,10 @@ class Strategy(OneDevice):
             self.strategy = tf.distribute.MirroredStrategy(
                 tf.config.list_logical_devices()
             )
-        self.scope = self.strategy.scope
+        self.scope, self.steps = self.strategy.scope, {}
         self.uses_fit, self.has_rows = not ports, True
 
     def train(self, model, data):
-        import tensorflow as tf
 
         x, y = map(np.stack, zip(*data))
         if self.uses_fit:
@@ -162,6 +161,13 @@ class Strategy(OneDevice):
                 x.ravel(), y.reshape(-1, 4), BATCH, shuffle=False, verbose=0
             )
             return
+        if model not in self.steps:
+            self.steps[model] = self.traced_step(model)
+        for batch in zip(x, y):
+            self.steps[model](*batch)
+
+    def traced_step(self, model):
+        import tensorflow as tf
 
         def step(x, y):
             context = tf.distribute.get_replica_context()
@@ -176,9 +182,7 @@ class Strategy(OneDevice):
                 tape.gradient(loss, model.weights), model.weights
             )
 
-        run = tf.function(lambda *batch: self.strategy.run(step, batch))
-        for batch in zip(x, y):
-            run(*batch)
+        return tf.function(lambda *batch: self.strategy.run(step, batch))
 
     def copies(self, variable):
         return [

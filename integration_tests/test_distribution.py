@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.steppers import device_name
 from integration_tests import distributed
 from integration_tests import processes
 from tests.helpers import BACKEND
@@ -61,7 +62,9 @@ def test_equals_one_device(
         "ports": ports,
         "local_devices": local_devices,
     }
-    processes.run_together(
+    # One case has new processes, whose sets differ in their order.
+    is_new = (kind, process_count) == ("data", 2)
+    (processes.run_together if is_new else processes.run_forked)(
         [
             (
                 [
@@ -102,7 +105,7 @@ def test_equals_one_device(
 
 @on("jax")
 def test_a_mesh_with_explicit_axes():
-    processes.run("-m", "integration_tests.explicit_mesh")
+    processes.run_forked([(["-m", "integration_tests.explicit_mesh"], {})])
 
 
 @on("torch")
@@ -112,7 +115,9 @@ def test_two_ranks_keep_the_gpu_s_kernels():
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "1",
     }
-    processes.run_together(
+    # Triton and CUDA read these at import. Without a GPU they hold already.
+    is_cpu = device_name() == "CPU"
+    (processes.run_forked if is_cpu else processes.run_together)(
         (["-m", "integration_tests.gpu_ranks", rank, port], settings)
         for rank in range(2)
     )
@@ -120,7 +125,7 @@ def test_two_ranks_keep_the_gpu_s_kernels():
 
 def test_four_devices_share_the_work_and_skip_together():
     ports = processes.free_ports(4) if BACKEND == "torch" else []
-    processes.run_together(
+    processes.run_forked(
         [
             (
                 ["-m", "integration_tests.shared_work", rank, *ports],

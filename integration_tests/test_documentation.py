@@ -68,6 +68,7 @@ def test_the_manual_s_code(page):
 @pytest.mark.parametrize(
     "name", [k for k, x in public_objects().items() if is_callable(k, x)]
 )
+@pytest.mark.backend_neutral
 def test_every_public_name_has_an_example_that_runs(name):
 
     names = {"keras": keras, "np": np} | {
@@ -82,6 +83,7 @@ def test_every_public_name_has_an_example_that_runs(name):
 
 def test_importing_loads_no_other_backend():
     code = (
+        "import gc; gc.disable(); "
         "import sys, keras; before = set(sys.modules); import keras_optim; "
         "new = set(sys.modules) - before; "
         "print(new & {'jax', 'tensorflow', 'torch', 'triton'})"

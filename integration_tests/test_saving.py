@@ -24,15 +24,6 @@ from tests.helpers import assert_same
 from tests.helpers import python_branches
 from tests.helpers import saved_state
 
-RESUME = """
-import sys, keras, numpy as np, keras_optim
-model = keras.saving.load_model(sys.argv[1] + "/model.keras")
-model.jit_compile &= keras.backend.backend() != "torch"  # It takes a minute.
-data = np.load(sys.argv[1] + "/data.npz")
-model.fit(data["x"], data["y"], 8, shuffle=False, verbose=0)
-np.savez(sys.argv[2], *model.get_weights())
-"""
-
 
 @keras.saving.register_keras_serializable("tests")
 class Tower(keras.Model):
@@ -94,16 +85,9 @@ def test_resume_in_a_new_process_and_on_another_backend(tmp_path):
     other = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}[
         BACKEND
     ]
-    processes.run_together(
-        [
-            (
-                ["-c", RESUME, tmp_path, tmp_path / name],
-                {"KERAS_BACKEND": name}
-                | ({} if name == BACKEND else {"XLA_FLAGS": ""}),
-            )
-            for name in (BACKEND, other)
-        ]
-    )
+    resume = ["-m", "integration_tests.resume", tmp_path]
+    processes.run_forked([([*resume, tmp_path / BACKEND], {})])
+    processes.run(*resume, tmp_path / other, KERAS_BACKEND=other, XLA_FLAGS="")
     same, moved = (
         list(np.load(tmp_path / f"{name}.npz").values())
         for name in (BACKEND, other)

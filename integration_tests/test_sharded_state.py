@@ -32,7 +32,8 @@ def launch(folder, stage, devices, kind="data"):
         "ports": ports,
     }
     shared["local_devices"] = devices // count
-    processes.run_together(
+    # One stage has new processes, whose sets differ in their order.
+    (processes.run_together if "on_two" in stage else processes.run_forked)(
         [
             (
                 ["-m", sharded.__name__, json.dumps(shared | {"rank": rank})],

@@ -76,7 +76,7 @@ def test_tpu_strategy_is_refused(monkeypatch):
 
 
 def test_a_table_on_another_device():
-    processes.run("-m", __name__)
+    processes.run_forked([(["-m", __name__], {})])
 
 
 def train_with_a_table_apart():

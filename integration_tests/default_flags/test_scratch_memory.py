@@ -125,4 +125,6 @@ def compiled(name, shapes, dtype, options):
         lambda s, g: optimizer.stateless_apply(s[1], g, s[0]),
         donate_argnums=0,
     )
-    return step.lower(state, state[0]).compile()
+    # This only spares LLVM its work. XLA's loops and buffers stay the same.
+    quickly = {"xla_backend_optimization_level": 0}
+    return step.lower(state, state[0]).compile(quickly)

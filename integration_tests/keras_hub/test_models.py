@@ -9,7 +9,6 @@ import keras_hub
 import numpy as np
 import pytest
 
-from integration_tests import processes
 from keras_optim import Muon
 
 models = keras_hub.models
@@ -150,6 +149,7 @@ def check(model, expected):
     assert any(record.matrices for record in routings[0])
 
 
+@pytest.mark.backend_neutral
 @pytest.mark.parametrize("name", CASES)
 def test_transformers(name):
     build, table = CASES[name]
@@ -165,6 +165,7 @@ def test_transformers(name):
     check(build(), expected)
 
 
+@pytest.mark.backend_neutral
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_convolutional_networks(name):
     def expected(weight):
@@ -175,18 +176,3 @@ def test_convolutional_networks(name):
         return [(math.prod(inputs), outputs)]
 
     check(CONVOLUTIONAL[name](), expected)
-
-
-def test_the_fine_tuning_example(tmp_path):
-    output = processes.run(
-        "-m",
-        "examples.finetune_gpt2",
-        "--model",
-        "tiny",
-        "--steps",
-        4,
-        "--output",
-        tmp_path,
-    )
-    assert "fine-tuned for 4 steps" in output
-    assert (tmp_path / "finetuned.sfp8.safetensors").exists()

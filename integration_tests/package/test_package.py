@@ -109,7 +109,12 @@ def test_the_demo(python):
 @pytest.mark.parametrize(
     "backend, path", [("tensorflow", "XLA"), ("torch", "torch on cpu")]
 )
-def test_the_demo_on_the_other_backends(wheel, tmp_path, backend, path):
+def test_the_demo_on_the_other_backends(
+    wheel, tmp_path, backend, path, monkeypatch
+):
+    """`make oldest` has TensorFlow under XLA's default flags."""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
     def python(*arguments):
         return run(sys.executable, *arguments, cwd=tmp_path, backend=backend)
 

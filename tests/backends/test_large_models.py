@@ -51,6 +51,7 @@ def test_small_chunks_give_the_result_of_large_ones(
     assert_close(*updates, CASES[name].tolerance)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("side", [96, 300])
 @pytest.mark.parametrize(
     ("name", "options"),

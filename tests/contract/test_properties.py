@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import assume
 from hypothesis import given
+from hypothesis import seed
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -10,10 +11,12 @@ from tests.cases import CASES
 from tests.cases import EXPORTED
 from tests.cases import OWN_THEIR_DECAY
 from tests.cases import make
+from tests.helpers import BACKEND
 from tests.helpers import Run
 from tests.helpers import gradient_series
 from tests.helpers import normal
 from tests.references.step import train
+from tests.sampling import TAKES_ALL
 
 OPTIONS = st.fixed_dictionaries(
     {
@@ -33,7 +36,9 @@ SHAPES = st.lists(
 )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+# Each backend draws other examples.
+@seed(["torch", "jax", "tensorflow"].index(BACKEND))
+@settings(max_examples=60 if TAKES_ALL else 20, deadline=None, database=None)
 @given(
     # SOAP's reference is defined for only some shapes.
     name=st.sampled_from([name for name in EXPORTED if "SOAP" not in name]),

@@ -38,6 +38,7 @@ def with_spectrum(shape, spectrum, seed):
     return (u * spectrum(np.arange(1.0, min(shape) + 1))) @ vt
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("table", ["classic", "polar_express"])
 @pytest.mark.parametrize("ns_dtype", ["auto", "bfloat16", "float16"])
 def test_top_singular_value_stays_bounded(table, ns_dtype, fast_path):

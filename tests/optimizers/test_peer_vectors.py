@@ -16,7 +16,11 @@ from tests.helpers import float64_enabled
 from tests.helpers import relative_error
 from tests.helpers import vectors
 
-pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+# These are about conventions. The contract suite has each backend's arithmetic.
+pytestmark = [
+    pytest.mark.backend_neutral,
+    pytest.mark.filterwarnings("ignore:Gradients do not exist"),
+]
 
 
 def cases(file, keep=lambda case: True, key="cases"):

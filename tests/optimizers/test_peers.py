@@ -52,6 +52,7 @@ def keras_class(name):
 
 
 @pytest.mark.parametrize("name", DROP_INS)
+@pytest.mark.backend_neutral
 def test_equals_keras_with_no_arguments(name):
     shapes = SHAPES + [(2, 3, 4), (5,)] * (name != "Muon")
     weights, series = normal(shapes, 0, 0.1), gradient_series(shapes, 20)

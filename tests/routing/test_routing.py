@@ -163,6 +163,7 @@ LAYERS = {
 
 @with_and_without_model
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.backend_neutral
 def test_keras_s_layers_need_no_help(name, given):
     make, shape, expected = LAYERS[name]
     assert (
