@@ -39,12 +39,14 @@ def _pretrained(layer: layers.Layer, name: str, x: Any) -> Any:
 
 
 def _dense(name: str, x: Any, units: int = _WIDTH) -> Any:
-    return _pretrained(layers.Dense(units, name=name), name, x)
+    return _pretrained(
+        layers.Dense(units, name=name.replace(".", "_")), name, x
+    )
 
 
 def _norm(name: str, x: Any) -> Any:
     name += ".LayerNorm"
-    norm = layers.LayerNormalization(epsilon=1e-12, name=name)
+    norm = layers.LayerNormalization(epsilon=1e-12, name=name.replace(".", "_"))
     return _pretrained(norm, name, x)
 
 
