@@ -67,3 +67,12 @@ def races(
     cases: list[tuple[str, str, dict[str, Any]]],
 ) -> list[dict[str, float]]:
     return [race(*case) for case in cases]
+
+
+def strips(options: list[dict[str, Any]]) -> list[float]:
+    """Muon's step on the MLP with each of `options`, over Keras's Adam's."""
+    optimizers = [keras.optimizers.Adam()]
+    optimizers += [keras_optim.Muon(**x) for x in options]
+    fits = {str(i): fit("mlp", x, 15) for i, x in enumerate(optimizers)}
+    adam, *ours = harness.interleave(fits, rounds=5, calls=1).values()
+    return [ms / adam for ms in ours]

@@ -18,6 +18,9 @@ FITS = [
     ("mlp", "Adam", {}),
     ("embedding", "Adam", {}),
 ]
+STRIPS = {str(x): {"strip_width": x} for x in (32, 64, 128)} | {
+    "64, in float32": {"strip_width": 64, "ns_dtype": "float32"}
+}
 CELLS = [
     ("Muon", "wide"),
     ("Muon", "deep"),
@@ -52,6 +55,16 @@ def fit(backends: list[str]) -> str:
         for (task, name, options), *cells in zip(FITS, *results)
     ]
     return table(["Model", "Optimizer", *backends], rows)
+
+
+def strips(backends: list[str]) -> str:
+    """Here a ratio is our time over that of Keras's Adam."""
+    results = [
+        harness.in_process(x, "benchmarks.fits:strips", [*STRIPS.values()])
+        for x in backends
+    ]
+    rows = [list(row) for row in zip(STRIPS, *results)]
+    return table(["`strip_width`", *backends], rows)
 
 
 def steps(backends: list[str]) -> str:
@@ -258,6 +271,7 @@ SECTIONS: dict[str, Callable[[list[str]], str]] = {
     section.__name__: section
     for section in (
         fit,
+        strips,
         gpu,
         steps,
         memory,
