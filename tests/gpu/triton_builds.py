@@ -42,6 +42,9 @@ def type_of(x):
 
 def build(kernel, *args, grid, warmup, **options):
     """Takes the place of a launch."""
+    for x in args:
+        if type_of(x) == "*fp64":  # Sums left unwritten could skip the step.
+            x.zero_()
     constants = {k: options.pop(k) for k in kernel.arg_names[len(args) :]}
     signature = dict(zip(kernel.arg_names, map(type_of, args)))
     signature |= dict.fromkeys(constants, "constexpr")
