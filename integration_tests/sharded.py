@@ -39,6 +39,18 @@ SCENARIOS = {
         EVERYTHING
         | {"ns_dtype": "float32", "normuon": True, "strip_width": 12},
     ),
+    "16 bits": (
+        "Adam",
+        {
+            "state_dtype": "bfloat16",
+            "gradient_accumulation_steps": 2,
+            "groups": [
+                keras_optim.Group(
+                    "hidden_[1-5]", options={"weight_rounding": "stochastic"}
+                )
+            ],
+        },
+    ),
 }
 STEPS = 7
 COLLECTIVES = (
@@ -49,9 +61,12 @@ COLLECTIVES = (
 def build(scenario, shard_state):
     """A table with a third of the weights, and shapes that nothing divides."""
     inputs = keras.Input((), dtype="int32")
-    h = layers.Embedding(204, 32, name="table")(inputs)
+    dtype = "bfloat16" if scenario == "16 bits" else None
+    h = layers.Embedding(204, 32, name="table", dtype=dtype)(inputs)
     for i in range(12):
-        h = layers.Dense(32, "tanh", use_bias=False, name=f"hidden_{i}")(h)
+        h = layers.Dense(
+            32, "tanh", use_bias=False, name=f"hidden_{i}", dtype=dtype
+        )(h)
     h = layers.Dense(5, name="narrow", use_bias=False)(h[:, :5])
     model = keras.Model(inputs, layers.Dense(3, name="head")(h))
     model.set_weights(normal([w.shape for w in model.weights], 0, 0.2))
@@ -205,7 +220,7 @@ def on_two(devices, folder):
 
 def with_sharded_weights(devices, folder):
     results = {}
-    for scenario in ("AdamW", "AdamW, everything"):
+    for scenario in ("AdamW", "AdamW, everything", "16 bits"):
         model = build(scenario, shard_state=scenario != "AdamW")
         train(model, range(STEPS))
         results[scenario] = {

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.backend("jax")
 SHAPE = (256, 512)
 # Their step needs the old state, which XLA copies before it is overwritten.
 COPYING = ["Adadelta", "Ftrl", "Lion", "SOAP", "SOAPMuon", "ScheduleFreeAdamW"]
+LEANEST = {"state_dtype": "softsign8", "weight_rounding": "stochastic"}
 IN_PLACE = [name for name in EXPORTED if name not in COPYING]
 
 
@@ -33,6 +34,9 @@ IN_PLACE = [name for name in EXPORTED if name not in COPYING]
         ("Muon", "float32", {"gradient_accumulation_steps": 2}),
         ("Muon", "float32", {"state_dtype": "sfp8"}),
         ("Muon", "float32", {"state_dtype": "bfloat16"}),
+        ("Muon", "bfloat16", {}),
+        ("AdamW", "float16", {"skip_nonfinite": False}),
+        ("Muon", "bfloat16", LEANEST | {"gradient_accumulation_steps": 2}),
         *((name, "float32", {}) for name in IN_PLACE),
     ],
 )
@@ -55,7 +59,6 @@ def test_nor_with_many_small_weights(name, options, monkeypatch):
     ("name", "dtype", "options"),
     [
         ("RMSprop", "float32", {"centered": True}),
-        ("Muon", "bfloat16", {}),
         *((name, "float32", {}) for name in COPYING),
     ],
 )
@@ -128,3 +131,35 @@ def compiled(name, shapes, dtype, options):
     # This only spares LLVM its work. XLA's loops and buffers stay the same.
     quickly = {"xla_backend_optimization_level": 0}
     return step.lower(state, state[0]).compile(quickly)
+
+
+def test_a_16_bit_fit_step_grows_as_with_keras_s_sgd(monkeypatch):
+    """That is the model's own need. On a CPU, its products are float32."""
+    import jax
+
+    monkeypatch.setattr(BACKEND, "chunk_size", lambda device: 512**2)
+
+    def scratch(optimizer, depth):
+        stack = [
+            keras.layers.Dense(512, use_bias=False, dtype="bfloat16")
+            for _ in range(depth)
+        ]
+        model = keras.Sequential([keras.Input((512,)), *stack])
+        model.compile(optimizer, "mse")
+        model.optimizer.build(model.weights)
+        parts = model.weights, [], model.optimizer.variables
+        state = [
+            [v.value for v in x] for x in (*parts, model.metrics_variables)
+        ]
+        step = jax.jit(model.train_step, donate_argnums=0)
+        program = step.lower(tuple(state), normal([(2, 512)] * 2, 0)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    ours, theirs = (
+        (scratch(make(), 9) - scratch(make(), 6)) / (3 * 512**2)
+        for make in (
+            lambda: keras_optim.AdamW(global_clipnorm=1, **LEANEST),
+            keras.optimizers.SGD,
+        )
+    )
+    assert ours < theirs + 0.1

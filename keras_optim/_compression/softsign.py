@@ -31,4 +31,5 @@ def encode(x: Tensor, noise: Noise, by_row: bool) -> tuple[Tensor, Tensor]:
 
 def decode(stored: Tensor, scale: Tensor) -> Tensor:
     index = cast(stored, "float32")
-    return index / (2.0 * ONE - ops.abs(index)) * per_row(scale, stored)
+    half = index * per_row(scale / (2 * ONE), stored)
+    return half / (1 - ops.abs(index) / (2 * ONE))

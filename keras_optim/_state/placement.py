@@ -11,7 +11,7 @@ from keras_optim._types import Variable
 class Placement:
     """As its weight does. A backend's subclass may spread it over replicas."""
 
-    def layout(self, parameter: Parameter, shape: Shape) -> Any:
+    def layout(self, parameter: Parameter, shape: Shape, dtype: str) -> Any:
         """Keras's layout for a variable that is about to be created."""
         return internals.layout_like(parameter.weight, shape)
 

@@ -133,7 +133,7 @@ class Plan:
         for parameter in self.parameters:
             prefix = parameter.route.path.replace("/", "_")
             for key, shape, dtype, start in self.needed_state(parameter):
-                layout = self.placement.layout(parameter, shape)
+                layout = self.placement.layout(parameter, shape, dtype)
                 name = f"{prefix}_{key.replace('.', '_')}"
                 token = CREATING.set((self, parameter, key))
                 try:

@@ -185,6 +185,19 @@ def test_slices_and_stacks_round_as_the_plain_path(monkeypatch):
     assert fast[0].any()
 
 
+def test_a_large_model_decodes_codes_and_sums_as_a_small_one(monkeypatch):
+    shapes = [(32, 40)] * 3
+    options = {"state_dtype": "softsign8", "gradient_accumulation_steps": 2}
+    updates = []
+    for size in (2**20, 8):
+        monkeypatch.setattr(BACKEND, "chunk_size", lambda device, n=size: n)
+        optimizer = Muon(ns_dtype="float32", **options)
+        run = Run(optimizer, normal(shapes, 0, 0.0), "bfloat16")
+        updates.append(run.steps(gradient_series(shapes, 4)).updates)
+    assert updates[0][0].any()
+    assert_close(*updates, 2e-3)
+
+
 @both_roundings
 def test_a_rule_that_finishes_from_the_weight(rounding):
     shapes = [(40, 36)]

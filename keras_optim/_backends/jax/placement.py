@@ -26,8 +26,8 @@ class ShardedPlacement(Placement):
         self.count = self.mesh.backend_mesh.shape[self.axis]
         self.shardings: dict[int, Any] = {}
 
-    def layout(self, parameter: Parameter, shape: Shape) -> Any:
-        inherited = internals.axes_of(super().layout(parameter, shape))
+    def layout(self, parameter: Parameter, shape: Shape, dtype: str) -> Any:
+        inherited = internals.axes_of(super().layout(parameter, shape, dtype))
         axes = [*inherited, *[None] * (len(shape) - len(inherited))]
         free = [
             i
@@ -39,7 +39,7 @@ class ShardedPlacement(Placement):
         return keras.distribution.TensorLayout(axes, self.mesh)
 
     def place(self, parameter: Parameter, variable: Variable) -> None:
-        layout = self.layout(parameter, shape_of(variable))
+        layout = self.layout(parameter, shape_of(variable), variable.dtype)
         self.shardings[id(variable)] = layout.backend_layout
         own = internals.axes_of(
             internals.layout_like(parameter.weight, parameter.shape)

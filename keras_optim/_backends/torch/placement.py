@@ -17,6 +17,7 @@ from keras_optim._backends.torch.replicas import Ranks
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
+from keras_optim._types import Shape
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
@@ -87,6 +88,11 @@ class TorchPlacement(Placement):
             rank = int(np.square(loads + costs[i]).sum(1).argmin())
             loads[rank] += costs[i]
             self.owners[rest[i].index] = Owner(ranks, rank)
+
+    def layout(self, parameter: Parameter, shape: Shape, dtype: str) -> Any:
+        if dtype == "int16":  # No collective takes it, so `place` has to cut.
+            shape = (0,) * len(shape)
+        return super().layout(parameter, shape, dtype)
 
     def place(self, parameter: Parameter, variable: Variable) -> None:
         tensor, weight = variable.value.detach(), parameter.weight.value

@@ -18,6 +18,10 @@ from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
+from keras_optim._state.formats import decode_weight
+from keras_optim._state.keys import ACCUMULATOR
+from keras_optim._state.keys import REMAINDER
+from keras_optim._state.keys import SCALE
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import accumulate
 from keras_optim._step.kernels import Kernel
@@ -26,8 +30,10 @@ from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.update import Update
+from keras_optim._tensors import HALF_TYPES
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import view
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -92,6 +98,9 @@ class Paced(Kernel):
         self.is_alone = parameter.rule.scope != "matrix" and _is_long(
             parameter, device
         )
+        # A zero that is worked out again would hold on to decoded inputs.
+        decodes = bool(parameter.is_dithered or parameter.rounding)
+        self.is_kept = self.is_alone or (decodes and device == "cpu")
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
@@ -102,7 +111,7 @@ class Paced(Kernel):
             scalars = scalars._replace(scale=scale)
         results = self.kernel(store, gradients, scalars)
         store.done.append(
-            zero_after(store.read_all(self.written), self.is_alone)
+            zero_after(store.read_all(self.written), self.is_kept)
         )
         return results
 
@@ -125,7 +134,12 @@ def in_order(
     The other results need their old values, which XLA would otherwise copy.
     """
     is_kept = _is_long(update.parameter, device)
+    if device == "cpu":
+        stored, gradient = _read_late(stored, gradient, scalars)
     new = update(stored, gradient, scalars)
+    if device == "cpu" and REMAINDER in new:
+        # Each needs the old value of the other, so both would be copied.
+        new |= update.parameter.encode_weight(once(decode_weight(new)))
     coded = {k for f in update.slots.values() if f.is_dithered for k in f.keys}
     sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
     if device == "cpu" and (coded or sums):
@@ -145,6 +159,32 @@ def in_order(
     return new
 
 
+def _read_late(
+    stored: State, gradient: Gradient, scalars: Scalars
+) -> tuple[State, Gradient]:
+    """Keeps XLA from decoding the inputs of all weights at the start."""
+    zero, stored = zero_after([scalars.scale], False), dict(stored)
+    for key, x in stored.items():
+        if dtype_of(x) == "int8":
+            stored[key + SCALE] = after(stored[key + SCALE], zero)
+        elif key == ACCUMULATOR and dtype_of(x) in HALF_TYPES:
+            stored[key] = once(widened(x, zero))
+    return stored, gradient._replace(values=widened(gradient.values, zero))
+
+
+def widened(x: Tensor, zero: Tensor) -> Tensor:
+    """A plain cast would be shared by all that need it, and so be stored."""
+    if x is None or dtype_of(x) not in HALF_TYPES:
+        return x
+    negated = after(_bits(x), zero) ^ -(2**15)
+    return -cast(view(negated, dtype_of(x)), "float32")
+
+
+def _bits(x: Tensor) -> Tensor:
+    """To slice a 16-bit float, XLA would first widen all of it."""
+    return view(x, "int16") if dtype_of(x) in HALF_TYPES else x
+
+
 def once(x: Tensor) -> Tensor:
     """Makes XLA store `x`, instead of working it out again for each use."""
     # XLA stores a quotient that has two uses. Only LLVM sees that the divisor
@@ -158,7 +198,7 @@ def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
     Unless it `is_kept`, XLA works it out again inside each loop that needs it.
     """
     corners = [
-        cast(x[(0,) * len(x.shape)], "float32")
+        cast(_bits(x)[(0,) * len(x.shape)], "float32")
         for x in tensors
         if 0 not in tuple(x.shape)
     ]

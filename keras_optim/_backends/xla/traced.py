@@ -95,7 +95,7 @@ class Traced(Plain):
 
         @self.trace
         def of_pool(members: Sequence[Tensor]) -> Sequence[Tensor]:
-            each = [self._squares(cast(x, dtype), scale) for x in members]
+            each = [self._squares(x, dtype, scale) for x in members]
             return self.sum_each(each) if len(each) > 1 else [ops.sum(each[0])]
 
         alike: dict[Any, list[int]] = {}
@@ -107,15 +107,21 @@ class Traced(Plain):
         for members in alike.values():
             for start in range(0, len(members), _POOL_LENGTH):
                 pool = members[start : start + _POOL_LENGTH]
-                sums.update(zip(pool, of_pool([tensors[i] for i in pool])))
+                own = [tensors[i] for i in pool]
+                if self.device == "cpu" and dtype_of(own[0]) == "float16":
+                    # XLA widens these into memory, so they take turns.
+                    zero = pacing.zero_after([*sums.values()][-1:], False)
+                    own[0] = pacing.widened(own[0], zero)
+                sums.update(zip(pool, of_pool(own)))
         return ops.stack([sums[i] for i in range(len(tensors))])
 
-    def _squares(self, x: Tensor, scale: float) -> Tensor:
+    def _squares(self, x: Tensor, dtype: str, scale: float) -> Tensor:
         shape = shape_of(x)
         is_large = None not in shape and math.prod(shape) > _SMALL
         if scale == 1 or self.device != "cpu" or not is_large:
-            return norms.squares(x, scale)
+            return norms.squares(cast(x, dtype), scale)
         # XLA would store a constant or shared factor at the tensor's size.
-        factor = ops.convert_to_tensor(scale, dtype_of(x))
-        scaled = x * pacing.after(factor, pacing.zero_after([x], False))
+        factor = ops.convert_to_tensor(scale, dtype)
+        zero = pacing.zero_after([x], False)
+        scaled = cast(x, dtype) * pacing.after(factor, zero)
         return scaled * scaled
