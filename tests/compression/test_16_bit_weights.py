@@ -18,6 +18,7 @@ from tests.helpers import assert_close
 from tests.helpers import assert_same
 from tests.helpers import gradient_series
 from tests.helpers import normal
+from tests.helpers import path_of
 from tests.helpers import saved_state
 from tests.leading import Leading
 from tests.leading import moves
@@ -111,6 +112,24 @@ def test_with_a_remainder_the_run_is_float32_s(fast_path):
         bits = half.weights[i].astype("float32").view("int32")
         exact = np.array(bits + state[f"{i}.remainder"]).view("float32")
         np.testing.assert_array_equal(exact, truth)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.backend("torch")
+@both_roundings
+def test_inductor_stores_the_plain_rule_s_bits(rounding, every_size_compiles):
+    shapes = [(40, 36)]
+    fast, plain = (
+        Run(
+            SGD(2.0**-9, fast_path=x, weight_rounding=rounding),
+            normal(shapes, 0),
+            "bfloat16",
+        ).steps(gradient_series(shapes, 3))
+        for x in (True, False)
+    )
+    assert "compiled by Inductor" in path_of(fast.optimizer)
+    assert fast.snapshot() == plain.snapshot() and fast.updates[0].any()
 
 
 @both_roundings

@@ -17,6 +17,7 @@ from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._contracts.store import Store
 from keras_optim._state.bucket import rates_of
+from keras_optim._state.keys import REMAINDER
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.kernels import PassKernel
@@ -83,6 +84,8 @@ class CompiledPass:
 
     def __init__(self, pass_: Pass, block_dtype: torch.dtype) -> None:
         specs = tracing.specs_of(pass_)
+        if REMAINDER in specs:  # No loop with an int16 is vectorised.
+            specs[REMAINDER] = specs[REMAINDER]._replace(dtype=torch.int32)
         if isinstance(pass_, After):
             for i, block in enumerate(pass_.parameter.view.blocks):
                 specs[block_key(i)] = tracing.Spec(block, block_dtype)
@@ -121,9 +124,14 @@ class InductorKernel(PassKernel):
         if (tensors := self._tensors(store, gradients)) is None:
             return super().__call__(store, gradients, scalars, given)
         tensors |= {key: x.contiguous() for key, x in (given or {}).items()}
+        if (remainder := tensors.get(REMAINDER)) is not None:
+            tensors[REMAINDER] = remainder.int()
         traced = self.compiled.traced
         arguments = [x.detach() for x in traced.arguments(tensors, scalars)]
-        return dict(zip(traced.outputs, self.compiled.function(*arguments)))
+        results = self.compiled.function(*arguments)
+        if remainder is not None:
+            remainder.copy_(tensors[REMAINDER])
+        return dict(zip(traced.outputs, results))
 
     def _tensors(self, store: TorchStore, gradients: Gradients) -> State | None:
         """The weight's own, if all are as the pass was compiled for."""
@@ -155,6 +163,9 @@ def compiled(traced: tracing.Traced) -> Callable[..., Any]:
     graph, aten = traced.module.graph, torch.ops.aten
     for node in graph.find_nodes(op="call_function", target=aten.isnan.default):
         node.target, node.args = aten.ne.Tensor, node.args * 2
+    for node in graph.nodes:  # See `CompiledPass`.
+        if node.kwargs.get("dtype") is torch.int16:
+            node.update_kwarg("dtype", torch.int32)
     traced.module.recompile()
     examples = [node.meta["val"] for node in traced.placeholders().values()]
     with tracing.LOCK:
