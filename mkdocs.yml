@@ -30,6 +30,7 @@ nav:
   - diagnosis.md
   - custom-steps.md
   - tables-and-averaging.md
+  - memory.md
   - eight-bits.md
   - devices.md
   - speed.md
