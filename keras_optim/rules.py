@@ -5,6 +5,7 @@ from keras_optim._addons.contract import check
 from keras_optim._arguments.arguments import Hyper
 from keras_optim._arguments.arguments import Option
 from keras_optim._arguments.arguments import passed
+from keras_optim._arguments.match import Match
 from keras_optim._backends.operations import matmul
 from keras_optim._backends.operations import once
 from keras_optim._base.optimizer import Optimizer
@@ -16,6 +17,7 @@ from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.rule import Slot
 from keras_optim._contracts.rule import beta_powers
 from keras_optim._contracts.view import MatrixView
+from keras_optim._routing.weight import Weight
 from keras_optim._tensors import branch
 from keras_optim._tensors import maximum
 from keras_optim._tensors import norm
@@ -32,6 +34,7 @@ __all__ = [
     "Hyper",
     "Hyperparameter",
     "Hypers",
+    "Match",
     "MatrixView",
     "Optimizer",
     "Option",
@@ -43,6 +46,7 @@ __all__ = [
     "Slot",
     "State",
     "Tensor",
+    "Weight",
     "beta_powers",
     "branch",
     "check",

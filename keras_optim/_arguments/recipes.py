@@ -32,6 +32,7 @@ class OptimizerClass(Protocol):
 
     _shared_arguments: ClassVar[frozenset[str]]
     non_rule_arguments: ClassVar[Sequence[str]]
+    has_relative_rates: ClassVar[bool]
 
     @classmethod
     def rule_aliases(cls, rule: str) -> Mapping[str, str]: ...
@@ -153,13 +154,17 @@ def _resolve(
             own[name] = _converted(argument, given[name])
         elif is_alike and (has_same_units or name not in _RATES):
             inherited[name] = alias
+        elif name == "weight_decay" and _is_relative(OPTIMIZERS[route.rule]):
+            # Where the decay goes into the gradient, it multiplies nothing.
+            is_on = settings.options["weight_decay_mode"] == "decoupled"
+            own[name] = _converted(argument, float(is_on))
         else:
             own[name] = _converted(argument, _default(route.rule, argument))
     return own, inherited
 
 
 def _is_relative(cls: type[OptimizerClass]) -> bool:
-    return getattr(cls, "has_relative_rates", False)
+    return cls.has_relative_rates
 
 
 def _default(rule: str, argument: Argument) -> Any:

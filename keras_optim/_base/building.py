@@ -13,12 +13,15 @@ from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._backends.registry import registered_for
 from keras_optim._base import running_statistics
+from keras_optim._base import survey
 from keras_optim._base import validation
 from keras_optim._base.routing import RoutingSetup
+from keras_optim._base.routing import candidates_of
 from keras_optim._base.runner import Runner
 from keras_optim._keras_internals import KerasOptimizer
 from keras_optim._keras_internals import precision
 from keras_optim._routing.route import Route
+from keras_optim._routing.weight import Weight
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Counters
@@ -40,12 +43,17 @@ def build(
     routing: RoutingSetup,
     file_routes: SavedRoutes | None,
     weights: Sequence[Variable],
-) -> Runner:
-    """Routes `weights`, creates their state, and guards running statistics."""
+) -> tuple[Runner, list[Weight]]:
+    """Routes `weights`, creates their state, and guards running statistics.
+
+    It also returns what a `Survey` needs to know of them.
+    """
     arguments.check_combination(settings)
     with precision(_scalar_dtype(weights)):
         router = routing.router(optimizer, weights)
-        routes = routing.route(router, weights, optimizer._key_of, file_routes)
+        candidates = candidates_of(router, weights, optimizer._key_of)
+        routes = routing.route(router, candidates, file_routes)
+        described = survey.describe(optimizer, router, candidates, routes)
         replicas = BACKEND.replicas(routing.model)
         runner = _assemble(
             optimizer, settings, counters, weights, routes, replicas
@@ -53,8 +61,9 @@ def build(
         if runner.plan.skip_nonfinite:
             runner.just_guarded = running_statistics.guard(router.owners.layers)
     routing.release()
+    survey.release(optimizer, settings, weights)
     optimizer._mark_built(weights)
-    return runner
+    return runner, described
 
 
 def _assemble(

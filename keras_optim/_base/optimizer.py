@@ -1,7 +1,6 @@
 """The base class: a thin shell between Keras and the shared step."""
 
 import contextlib
-from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 from typing import ClassVar
@@ -21,13 +20,14 @@ from keras_optim._base import state_trees
 from keras_optim._base import summary
 from keras_optim._base import validation
 from keras_optim._base.handle import Handle
+from keras_optim._base.hooks import Hooks
 from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.runner import Runner
 from keras_optim._base.shared_arguments import SharedArguments
 from keras_optim._base.skips import SkipReporter
+from keras_optim._base.survey import Survey
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.route import Record
-from keras_optim._routing.router import FALLBACK
 from keras_optim._saving import configs
 from keras_optim._saving import saver
 from keras_optim._saving import wrappers
@@ -38,28 +38,18 @@ from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
-class Optimizer(SharedArguments, internals.KerasOptimizer):
+class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
     """The base class of an optimizer. `rules.register` gives it its rule.
 
     A subclass declares its rule's arguments as `Hyper` and `Option`, and
     passes their values on by name. It also takes the shared arguments, which
     `docs/reference.md` describes.
 
-    Attributes:
-        exclude_layers: Under a rule for matrices, patterns that get AdamW.
-        exclude_embeddings: Under such a rule, whether tables get AdamW.
-        non_rule_arguments: Those that the class declares for other rules than
-            its own, or for routing. A `Group` cannot set them.
-
     Example:
 
     >>> isinstance(AdamW(), rules.Optimizer)
     True
     """
-
-    exclude_layers: Any = ()
-    exclude_embeddings: Any = True
-    non_rule_arguments: ClassVar[Sequence[str]] = ()
 
     _rule_name: ClassVar[str]
     _shared_arguments: ClassVar[frozenset[str]]
@@ -68,6 +58,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
     _pending: saver.Pending
     _averaging: averaging.Averaging
     _skips: SkipReporter
+    _survey: Survey
     _runner: Runner | None
     _loss_scale: LossScale | None
 
@@ -83,6 +74,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
             ),
             _pending=saver.Pending(),
             _averaging=averaging.Averaging(),
+            _survey=Survey(),
             _runner=None,
             _loss_scale=None,
         )
@@ -114,18 +106,10 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
         if name == "loss_scale_factor" and hasattr(self, "_skips"):
             self._skips.is_wrapped |= value is None
 
-    @classmethod
-    def rule_aliases(cls, rule: str) -> Mapping[str, str]:
-        """This class's names for the arguments of `rule`, where they differ.
-
-        `"learning_rate_scale"` may name a factor on that rule's rate, and
-        `"weight_decay_override"` a decay that holds for it unless it is -1.
-        """
-        return {}
-
     @property
     def variables(self) -> list[Variable]:
         """The statistics stay last, so that they move no other variable."""
+        self._survey.refresh()  # JAX takes the state from here for a step.
         statistics = self._runner.plan.statistics if self._runner else ()
         return [*super().variables, *statistics]
 
@@ -145,9 +129,10 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
             return
         own = self._settings, self._counters(), self._routing
         with BACKEND.eagerly():
-            self._run_with(
-                building.build(self, *own, self._pending.routes, [*variables])
+            runner, self._survey.weights = building.build(
+                self, *own, self._pending.routes, [*variables]
             )
+            self._run_with(runner)
 
     @BACKEND.entry_point
     def apply(
@@ -183,6 +168,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
             parameters = calls.named(self._plan(), weights, self._positions_of)
         self._averaging.check_can_step()
         runner = self._built_runner("apply()")
+        self._survey.close()
         runner.apply(grads, parameters, skip, self._loss_scale)
         self._skips.watch(runner.plan, is_scaled=self._loss_scale is not None)
 
@@ -284,6 +270,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
             runner = self._runner
             self._skips.report_run(runner.plan, runner.latest_loss_scale)
             self._settings.undo_zeroing()
+            self._survey.warn()
         self._runner.warn_of_late_constraint()
 
     def summary(self) -> None:
@@ -297,6 +284,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
         Optimizer: ...
         """
         runner = self._built_runner("summary()")
+        self._survey.refresh()
         path = BACKEND.entry_point(runner.describe)()
         summary.show(self.name, runner.plan, self._settings, path)
 
@@ -347,14 +335,16 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
             if routes := self._routing.rerouted(old.plan, store):
                 with BACKEND.eagerly():
                     self._run_with(building.rebuild(self, old, routes))
-        self._saver().load(store)
+        with self._survey.kept():
+            self._saver().load(store)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`, or of those of Keras's class.
 
         As in Keras, the only hyperparameter that this sets is the rate.
         """
-        self._saver().set_weights(weights)
+        with self._survey.kept():
+            self._saver().set_weights(weights)
 
     def reset_state(self) -> None:
         """Returns state and counters to their start. Hyperparameters stay.
@@ -363,7 +353,8 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
 
         >>> AdamW().reset_state()
         """
-        self._saver().reset()
+        with self._survey.kept():
+            self._saver().reset()
 
     def _handle(self) -> Handle:
         """All that callbacks and wrappers may use beside the public members."""
@@ -410,6 +401,7 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
         self._averaging.runner = runner
         with internals.precision(runner.plan.dtype):
             self._saver().load_pending()
+        self._survey.open(runner.plan)
 
     def _built_runner(self, what: str) -> Runner:
         if self._runner is None:
@@ -426,8 +418,8 @@ class Optimizer(SharedArguments, internals.KerasOptimizer):
 
     def _rule_names(self) -> list[str]:
         """The rules that its weights may get, with its own first."""
-        groups = self._settings.options["groups"]
-        return [self._rule_name, FALLBACK, *(g.rule for g in groups if g.rule)]
+        named = [g.rule for g in self._settings.options["groups"] if g.rule]
+        return [self._rule_name, self.fallback_rule, *named]
 
     def _averages(self) -> bool:
         return averaging.is_enabled(self.use_ema, self._rule_names())

@@ -77,17 +77,16 @@ class RoutingSetup:
             optimizer.exclude_layers,
             not optimizer.exclude_embeddings,
             owners,
+            optimizer.fallback_rule,
         )
 
     def route(
         self,
         router: Router,
-        weights: Sequence[Variable],
-        key_of: KeyOf,
+        candidates: Candidates,
         file_routes: SavedRoutes | None,
     ) -> list[Route]:
         """A file's or a config's routes if they still hold, else new ones."""
-        candidates = _candidates(router, weights, key_of)
         validation.check_weights(candidates)
         self.fingerprint = router.fingerprint()
         of_file = None if router.has_objects else file_routes
@@ -134,7 +133,7 @@ class RoutingSetup:
             routes: SavedRoutes | None = SavedRoutes.of(plan, self.fingerprint)
         elif weights := self.weights():
             router = self.router(optimizer, weights)
-            candidates = _candidates(router, weights, optimizer._key_of)
+            candidates = candidates_of(router, weights, optimizer._key_of)
             routes = _preview(router, candidates)
         else:
             routes = self.config_routes
@@ -147,7 +146,7 @@ class RoutingSetup:
         self.config_routes = saved.routes
 
 
-def _candidates(
+def candidates_of(
     router: Router, weights: Sequence[Variable], key_of: KeyOf
 ) -> Candidates:
     model = router.owners.model

@@ -23,7 +23,7 @@ from keras_optim._routing.selection import Candidates
 from keras_optim._routing.selection import Selection
 
 FALLBACK = "adamw"
-"""What an optimizer for matrices uses for every other weight."""
+"""What most optimizers for matrices use for every other weight."""
 
 _RULE_BY_GROUP, _AXES_BY_GROUP = "set by a Group", "axes set by a Group"
 _MATRIX_FIELDS = ("input_axes", "batch_axes", "splits")
@@ -39,6 +39,7 @@ class Router:
     excluded: Sequence[str] = ()
     tables_are_matrices: bool = False
     owners: Owners = Owners()
+    fallback: str = FALLBACK
 
     def fingerprint(self) -> str:
         """Tells whether saved routes came from the same arguments.
@@ -64,10 +65,13 @@ class Router:
 
     def route(self, candidates: Candidates) -> list[Route]:
         named = candidates.named
-        found = self._roles(candidates)
+        if _is_on_matrices(self.rule):
+            found = self.roles(candidates)
+        else:  # Heads change nothing, and finding them takes time.
+            found = by_layer.classify(self.owners, candidates.weights)
         fields: list[dict[str, Any]] = [{} for _ in named]
         for i in Selection(tuple(self.excluded)).select(candidates):
-            fields[i] = {"rule": FALLBACK, "reason": "in `exclude_layers`"}
+            fields[i] = {"rule": self.fallback, "reason": "in `exclude_layers`"}
         for place, group in enumerate(self.groups):
             members = group._selection.select(candidates)
             _check_has_matrix(group, [found[i] for i in members])
@@ -102,10 +106,8 @@ class Router:
             )
         return routes
 
-    def _roles(self, candidates: Candidates) -> list[Role]:
+    def roles(self, candidates: Candidates) -> list[Role]:
         found = by_layer.classify(self.owners, candidates.weights)
-        if not _is_on_matrices(self.rule):  # Heads change nothing then.
-            return found
         return by_layer.with_heads(self.owners, candidates.weights, found)
 
     def _undecayed(self, candidates: Candidates) -> set[int]:
@@ -135,7 +137,7 @@ class Router:
         if _is_on_matrices(self.rule):
             is_table = role.kind is Kind.TABLE and self.tables_are_matrices
             if not (role.kind is Kind.MATRIX or is_table or has_axes):
-                rule = FALLBACK
+                rule = self.fallback
             reason = _AXES_BY_GROUP if has_axes else role.reason
             decay = 0.0 if role.kind is Kind.VECTOR else None
         if "rule" in fields:
@@ -144,7 +146,7 @@ class Router:
             ):
                 rule, reason = fields["rule"], fields["reason"]
         if 0 in weight.shape and _is_on_matrices(rule):
-            rule, reason = FALLBACK, "it has no entries"
+            rule, reason = self.fallback, "it has no entries"
         return Route(
             weight.path,
             rule,

@@ -1,0 +1,62 @@
+"""What an optimizer's class may declare, beside its arguments and its rule."""
+
+from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
+from typing import ClassVar
+
+from keras_optim._routing.router import FALLBACK
+from keras_optim._routing.weight import Weight
+
+
+class Hooks:
+    """The members of `Optimizer` that a subclass may override.
+
+    Attributes:
+        fallback_rule: Under a rule for matrices, that of all other weights.
+        exclude_layers: Under such a rule, patterns that get the fallback.
+        exclude_embeddings: Under such a rule, whether tables get it.
+        non_rule_arguments: Those that the class declares for other rules than
+            its own, or for routing. A `Group` cannot set them.
+        has_relative_rates: Whether the rate and the decay multiply those that
+            the rule chooses. A `Group` with a rule of the other kind does not
+            inherit them, and starts from that rule's defaults.
+    """
+
+    fallback_rule: ClassVar[str] = FALLBACK
+    exclude_layers: Any = ()
+    exclude_embeddings: Any = True
+    non_rule_arguments: ClassVar[Sequence[str]] = ()
+    has_relative_rates: ClassVar[bool] = False
+
+    @classmethod
+    def rule_aliases(cls, rule: str) -> Mapping[str, str]:
+        """This class's names for the arguments of `rule`, where they differ.
+
+        `"learning_rate_scale"` may name a factor on that rule's rate, and
+        `"weight_decay_override"` a decay that holds for it unless it is -1.
+        """
+        return {}
+
+    @classmethod
+    def initial_state(
+        cls, weights: Sequence[Weight], options: Any
+    ) -> Sequence[Mapping[str, float]]:
+        """For each of `weights`, the slots whose `initial` is `"build"`.
+
+        None may be 0. It is asked at build, and again if weights are set
+        before the first step. From then on the numbers stay: they are saved as
+        all state is, and outlast a reset.
+
+        Args:
+            weights: All that are trained, in order, whatever their rule.
+            options: The arguments of this class, as attributes.
+        """
+        return [{} for _ in weights]
+
+    @classmethod
+    def warning_for(
+        cls, clock: Mapping[str, float], options: Any
+    ) -> str | None:
+        """What to say, once, if `fit` ends with the rule's clock like this."""
+        return None
