@@ -24,6 +24,7 @@ plugins:
 nav:
   - index.md
   - choosing.md
+  - auto-muon.md
   - recipes.md
   - routing.md
   - step.md

@@ -19,6 +19,7 @@ from keras_optim._optimizers.adagrad import Adagrad
 from keras_optim._optimizers.adam import Adam
 from keras_optim._optimizers.adam import AdamW
 from keras_optim._optimizers.adamax import Adamax
+from keras_optim._optimizers.auto_muon import AutoMuon
 from keras_optim._optimizers.ftrl import Ftrl
 from keras_optim._optimizers.lamb import Lamb
 from keras_optim._optimizers.lion import Lion
@@ -45,6 +46,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "AutoMuon",
     "Ftrl",
     "Group",
     "Lamb",

@@ -7,6 +7,7 @@ import keras
 
 import keras_optim
 from tests.references import rules
+from tests.references.auto_muon import auto_muon
 
 
 @dataclasses.dataclass
@@ -79,6 +80,13 @@ CASES = {
         ],
         exact={"ns_dtype": "float32"},
     ),
+    # Its steps are small at first, and would drown in the weights' rounding.
+    "AutoMuon": Case(
+        auto_muon,
+        [{"strip_width": 3}, {"total_steps": 4}],
+        rate=32.0,
+        exact={"ns_dtype": "float32"},
+    ),
     # Only the eigenvectors of a factor of full rank are defined.
     "SOAP": Case(
         rules.soap,
@@ -128,7 +136,7 @@ def swept(on="torch", sample=ONE_OF_EACH_KIND):
     return EXPORTED if takes_all else sample
 
 
-OWN_THEIR_DECAY = ("Ftrl", "ScheduleFreeAdamW")
+OWN_THEIR_DECAY = ("AutoMuon", "Ftrl", "ScheduleFreeAdamW")
 
 
 def make(name, variant=0, **options):

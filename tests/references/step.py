@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.references import rules
+from tests.references.auto_muon import auto_muon
 
 
 def train(
@@ -22,7 +23,12 @@ def train(
     """Returns how far each weight has moved."""
     start = [np.array(w, "float64") for w in weights]
     weights, states = list(start), [{} for _ in start]
-    spares_vectors = rule in (rules.muon, rules.soap, rules.soap_muon)
+    spares_vectors = rule in (
+        rules.muon,
+        rules.soap,
+        rules.soap_muon,
+        auto_muon,
+    )
     decays = [weight_decay * (w.ndim > 1 or not spares_vectors) for w in start]
     count, mode = gradient_accumulation_steps or 1, weight_decay_mode
 

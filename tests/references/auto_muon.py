@@ -1,0 +1,54 @@
+"""AutoMuon in float64. It keeps the iterate z and its average x themselves."""
+
+import numpy as np
+
+from tests.references import rules
+from tests.references.strips import in_strips
+
+
+def auto_muon(
+    g,
+    state,
+    rate,
+    total_steps=None,
+    strip_width=64,
+    pretrained=False,
+    role=None,
+):
+    t, y = state.get("t", 0) + 1, state["weight"]
+    state["t"], role = t, role or ("hidden" if g.ndim == 2 else "vector")
+    size = state.setdefault("size", _step_size(y, role, pretrained))
+    if role == "hidden":
+        beta = 0.85 if total_steps else 1 - 4 / np.sqrt(np.clip(t, 180, 500))
+        state["m"] = beta * state.get("m", 0.0) + g
+        nesterov = beta * state["m"] + g
+        direction = in_strips(nesterov, strip_width) * max(g.shape) ** 0.5
+    else:
+        direction = rules.adam(g, state, 1, 0.7, 0.98, 1e-10)
+        if role == "head" and not pretrained:
+            is_steep = np.sqrt(state["v"]) >= 10
+            size = np.maximum(size, 0.6 * (abs(y) - 125 * size * ~is_steep))
+    if total_steps:
+        peak = max(0.05 * total_steps, 1)
+        ramp = np.interp(t, [0, peak, total_steps + 1], [0, 1, 0])
+        ramp = 0.02 if t > total_steps else ramp
+    else:
+        ramp = min(t / 15, 1)
+    span = max(total_steps or t, 700)
+    decay = 0 if pretrained else state["decay"] * 2 / span
+    z = y if total_steps else state.get("z", y)
+    z = z - ramp * (rate * np.sqrt(700 / span) * size * direction + decay * z)
+    if total_steps:
+        return rules.decayed(state) - z
+    state["z"], x = z, rules.average(state, "x", z, (t - 1) / (t + 1))
+    share = 0.35 * min(1, 30 / t) ** 0.3
+    return rules.decayed(state) - (share * z + (1 - share) * x)
+
+
+def _step_size(weight, role, pretrained):
+    if role == "vector":
+        return 0.001 if pretrained else 0.02
+    if pretrained:
+        return 0.005 * np.sqrt(np.mean(weight**2))
+    unit = 1 / np.sqrt(max(len(weight), 32))
+    return {"hidden": 0.057 * unit, "head": 0.12 * unit, "table": 0.018}[role]
