@@ -1,4 +1,4 @@
-"""Training runs on JAX, which share one compiled step and change no variable."""
+"""Training runs on JAX, which share a compiled step and change no variable."""
 
 import functools
 from collections.abc import Iterator

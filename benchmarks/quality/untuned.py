@@ -79,7 +79,8 @@ class Race:
 
     def step_times(self) -> dict[str, float]:
         """The milliseconds of a whole step, timed in turns."""
-        batches = list(self.task_batches())
+        count = max(self.steps // 100, 2)
+        batches = list(self.trainer(TUNED).batches(count, seed=0))
 
         def turn(trainer: Trainer) -> Callable[[], None]:
             states = [trainer.start(0)]
@@ -98,9 +99,6 @@ class Race:
             return {name: x / len(batches) for name, x in times.items()}
 
         return kept(self.folder / "times.json", "step", measure)
-
-    def task_batches(self):
-        return self.trainer(TUNED).batches(max(self.steps // 100, 2), seed=0)
 
     def _trainer(self, name: str) -> Trainer:
         if name == TUNED:
