@@ -12,7 +12,7 @@ import pytest
 import keras_optim
 from examples import staged_finetuning
 from integration_tests import processes
-from keras_optim._backends import registry
+from keras_optim._step import registry
 from tests.cases import EXPORTED
 from tests.contract.test_compatibility import is_callable
 from tests.contract.test_compatibility import public_objects

@@ -11,7 +11,6 @@ from keras_optim import schedules
 from keras_optim import sfp
 from keras_optim._addons.sparse_fit import use_sparse_gradients
 from keras_optim._addons.wrapper import LossScaleOptimizer
-from keras_optim._backends.registry import register_fast_path
 from keras_optim._base.registration import get
 from keras_optim._optimizers.adadelta import Adadelta
 from keras_optim._optimizers.adafactor import Adafactor
@@ -35,6 +34,7 @@ from keras_optim._routing.group import Group
 from keras_optim._saving.together import save_checkpoint
 from keras_optim._saving.weight_files import load_weights
 from keras_optim._saving.weight_files import save_weights
+from keras_optim._step.registry import register_fast_path
 from keras_optim._types import SparseRows
 
 __version__ = "0.1.0"

@@ -11,7 +11,6 @@ from keras_optim._arguments import groups
 from keras_optim._arguments import recipes
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
-from keras_optim._backends.registry import registered_for
 from keras_optim._base import running_statistics
 from keras_optim._base import survey
 from keras_optim._base import validation
@@ -27,6 +26,7 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._state.statistics import Statistics
+from keras_optim._step.registry import registered_for
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Variable
 

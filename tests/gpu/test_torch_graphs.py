@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_optim import SGD
-from keras_optim._backends import registry
+from keras_optim._step import registry
 from tests.cases import make
 from tests.gpu.simulation import Violation
 from tests.helpers import Run

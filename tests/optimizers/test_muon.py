@@ -7,7 +7,7 @@ from keras_optim import Muon
 from keras_optim import SOAPMuon
 from keras_optim import _backends
 from keras_optim import register_fast_path
-from keras_optim._backends import registry
+from keras_optim._step import registry
 from tests.helpers import BACKEND
 from tests.helpers import Run
 from tests.helpers import assert_close
