@@ -39,7 +39,14 @@ def embedding(steps: int) -> Task:
     return keras.Sequential(stack), x, random.integers(10, size=len(x))
 
 
-TASKS = {task.__name__: task for task in (mlp, embedding)}
+def transformer(steps: int) -> Task:
+    """The demo's."""
+    count = byte_model.BATCH_SIZE * steps
+    x, y = byte_model.sample(byte_model.load_text()[0], count, seed=0)
+    return byte_model.build_model(), x, y
+
+
+TASKS = {task.__name__: task for task in (mlp, embedding, transformer)}
 
 
 def fit(task: str, optimizer: Any, steps: int) -> Callable[[], Any]:
@@ -69,10 +76,12 @@ def races(
     return [race(*case) for case in cases]
 
 
-def strips(options: list[dict[str, Any]]) -> list[float]:
-    """Muon's step on the MLP with each of `options`, over Keras's Adam's."""
+def over_adam(
+    task: str, cases: list[tuple[str, dict[str, Any]]]
+) -> list[float]:
+    """The step of each class of ours with its options, over Keras's Adam's."""
     optimizers = [keras.optimizers.Adam()]
-    optimizers += [keras_optim.Muon(**x) for x in options]
-    fits = {str(i): fit("mlp", x, 15) for i, x in enumerate(optimizers)}
+    optimizers += [getattr(keras_optim, name)(**x) for name, x in cases]
+    fits = {str(i): fit(task, x, 15) for i, x in enumerate(optimizers)}
     adam, *ours = harness.interleave(fits, rounds=5, calls=1).values()
     return [ms / adam for ms in ours]

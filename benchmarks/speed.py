@@ -18,6 +18,7 @@ FITS = [
     ("mlp", "Adam", {}),
     ("embedding", "Adam", {}),
 ]
+_OVER_ADAM = "benchmarks.fits:over_adam"
 STRIPS = {str(x): {"strip_width": x} for x in (32, 64, 128)} | {
     "64, in float32": {"strip_width": 64, "ns_dtype": "float32"}
 }
@@ -59,12 +60,27 @@ def fit(backends: list[str]) -> str:
 
 def strips(backends: list[str]) -> str:
     """Here a ratio is our time over that of Keras's Adam."""
+    cases = [("Muon", options) for options in STRIPS.values()]
     results = [
-        harness.in_process(x, "benchmarks.fits:strips", [*STRIPS.values()])
-        for x in backends
+        harness.in_process(x, _OVER_ADAM, "mlp", cases) for x in backends
     ]
     rows = [list(row) for row in zip(STRIPS, *results)]
     return table(["`strip_width`", *backends], rows)
+
+
+def auto(backends: list[str]) -> str:
+    """AutoMuon's time over Keras's Adam's, without and with `total_steps`."""
+    cases = [("AutoMuon", {}), ("AutoMuon", {"total_steps": 10_000})]
+
+    def cell(task: str, backend: str) -> str:
+        ratios = harness.in_process(backend, _OVER_ADAM, task, cases)
+        return "; ".join(f"{x:.2f}" for x in ratios)
+
+    rows = [
+        [task, *(cell(task, x) for x in backends)]
+        for task in ("mlp", "transformer")
+    ]
+    return table(["Model", *backends], rows)
 
 
 def steps(backends: list[str]) -> str:
@@ -272,6 +288,7 @@ SECTIONS: dict[str, Callable[[list[str]], str]] = {
     for section in (
         fit,
         strips,
+        auto,
         gpu,
         steps,
         memory,

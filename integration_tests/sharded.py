@@ -39,6 +39,7 @@ SCENARIOS = {
         EVERYTHING
         | {"ns_dtype": "float32", "normuon": True, "strip_width": 12},
     ),
+    "AutoMuon": ("AutoMuon", {"ns_dtype": "float32", "pretrained": "table"}),
     "16 bits": (
         "Adam",
         {
@@ -72,9 +73,9 @@ def build(scenario, shard_state):
     model.set_weights(normal([w.shape for w in model.weights], 0, 0.2))
     name, options = SCENARIOS[scenario]
     make = getattr(keras_optim, name)
-    model.compile(
-        make(0.01, epsilon=1e-3, shard_state=shard_state, **options), "mse"
-    )
+    if name != "AutoMuon":
+        options = {"learning_rate": 0.01, "epsilon": 1e-3} | options
+    model.compile(make(shard_state=shard_state, **options), "mse")
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -195,6 +196,8 @@ def on_four(devices, folder):
     for scenario in SCENARIOS:
         model, resumed = build(scenario, True), build(scenario, True)
         train(model, range(4))
+        if devices.rank == 0:  # This must not wait for the others.
+            model.optimizer.summary()
         keras_optim.save_checkpoint(model, folder / f"{scenario} 4.weights.h5")
         resumed.load_weights(folder / f"{scenario} 1.weights.h5")
         for each in (model, resumed):
@@ -220,7 +223,7 @@ def on_two(devices, folder):
 
 def with_sharded_weights(devices, folder):
     results = {}
-    for scenario in ("AdamW", "AdamW, everything", "16 bits"):
+    for scenario in ("AdamW", "AdamW, everything", "AutoMuon", "16 bits"):
         model = build(scenario, shard_state=scenario != "AdamW")
         train(model, range(STEPS))
         results[scenario] = {

@@ -11,7 +11,6 @@ import rich.markup
 import rich.table
 
 from keras_optim._arguments.settings import Settings
-from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._routing.route import Record
 from keras_optim._state.formats import CODES
@@ -19,6 +18,7 @@ from keras_optim._state.formats import MIN_CODED_SIZE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._step.scalars import of_groups
+from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
 
 
@@ -74,7 +74,9 @@ def _shown(parameter: Parameter) -> dict[str, str]:
     cells = {}
     for name in getattr(parameter.rule, "shown_slots", ()):
         if format_ := parameter.formats.get(name):
-            value = float(BACKEND.to_host(parameter.state[format_.key]))
+            # One rank alone may print, so nothing is fetched from another.
+            if not (value := to_numpy(parameter.state[format_.key])).size:
+                continue
             heading = name.removeprefix("is_").replace("_", " ").capitalize()
             answer = "yes" if value > 0 else "no"
             cells[heading] = answer if name[:3] == "is_" else f"{value:.2g}"

@@ -45,8 +45,8 @@ class Group:
             that are neither input nor batch are outputs.
         splits: Cuts the last axis: a count of equal parts, or their sizes.
         options: Arguments of a rule's class, which win over the optimizer's.
-            `learning_rate`, `weight_decay` and `state_dtype` count as such.
-            Each goes to the selected weights whose rule takes it.
+            `learning_rate`, `weight_decay`, `state_dtype` and `weight_rounding`
+            count as such. Each goes to the weights whose rule takes it.
 
     Example:
 
