@@ -42,7 +42,7 @@ def train(optimizer: Muon | AdamW, steps: int) -> list[float]:
     """The validation loss after each "epoch". No text is seen twice."""
     text, held_out = byte_model.load_text()
     x, y = byte_model.sample(text, steps * byte_model.BATCH_SIZE, seed=1)
-    validation = byte_model.sample(held_out, 512, seed=0)
+    validation = byte_model.sample(held_out, min(512, 2 * steps), seed=0)
     model = byte_model.build_model(seed=1)
     model.compile(optimizer, byte_model.loss())
     if isinstance(optimizer, Muon):

@@ -72,7 +72,7 @@ def _own_rate(parameter: Parameter, settings: Settings) -> str:
 def _shown(parameter: Parameter) -> dict[str, str]:
     """The cell for each of the rule's `shown_slots`, by its heading."""
     cells = {}
-    for name in getattr(parameter.rule, "shown_slots", ()):
+    for name in parameter.rule.shown_slots:
         if format_ := parameter.formats.get(name):
             # One rank alone may print, so nothing is fetched from another.
             if not (value := to_numpy(parameter.state[format_.key])).size:

@@ -37,8 +37,10 @@ def test_a_run_past_the_plateau_equals_the_reference(total_steps):
     assert_close(run.updates, truth)
 
 
-@pytest.mark.parametrize("pretrained", [False, True])
-def test_each_role_equals_the_reference(pretrained):
+@pytest.mark.parametrize(
+    "options", [{}, {"total_steps": 9}, {"pretrained": True}]
+)
+def test_each_role_equals_the_reference(options):
     """The head's entries are near and far, under gentle and steep gradients."""
     stack = [layers.Embedding(5, 40), layers.Dense(4), layers.Dense(3)]
     model = keras.Sequential([keras.Input((), dtype="int32"), *stack])
@@ -47,15 +49,13 @@ def test_each_role_equals_the_reference(pretrained):
     starts[3][::2] *= 50
     model.set_weights(starts)
     series = gradient_series(shapes, 4)
-    optimizer = exact(8.0, pretrained=pretrained)
+    optimizer = exact(8.0, **{"pretrained": False} | options)
     for grads in series:
         grads[3][:, 0] *= 500
         optimizer.apply(list(map(keras.ops.array, grads)), model.weights)
     for i, role in enumerate(["table", "hidden", "vector", "head"]):
         own = [grads[i : i + 1] for grads in series]
-        truth = train(
-            auto_muon, [starts[i]], own, 8, 1, role=role, pretrained=pretrained
-        )
+        truth = train(auto_muon, [starts[i]], own, 8, 1, role=role, **options)
         assert_close([array(model.weights[i]) - starts[i]], truth, 1e-3)
 
 
