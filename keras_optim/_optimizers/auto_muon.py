@@ -22,7 +22,7 @@ from keras_optim.rules import checks
 _BETA_1, _BETA_2, _EPSILON = 0.7, 0.98, 1e-10
 _WARMUP, _WARMUP_SHARE, _PAST_THE_END = 15.0, 0.05, 0.02
 _PLATEAU, _DECAY = 700.0, 2.0
-_FAR, _STEEP = 125.0, 10.0
+_GROWTH, _FAR, _STEEP = 0.6, 125.0, 10.0
 _SMALLEST_RATE = 0.02
 
 
@@ -41,7 +41,8 @@ class _AutoRule(rules.Rule):
         x += 2 / (t + 1) * (z - x)
         y = x + share(t) * (z - x)
 
-    The slot `lead` is z - x. It stays valid when a user sets the weights.
+    The slot `lead` is z - x as it was before x moved. Being a difference, it
+    stays valid when a user sets the weights.
     """
 
     owns_decay = True
@@ -75,11 +76,10 @@ class _AutoRule(rules.Rule):
         else:
             span = rules.maximum(t, _PLATEAU)
             rate = t / rules.maximum(t, _WARMUP)
-            kept = before / (t + 1)
             new |= {
-                "kept_lead": kept,
+                "kept_lead": rules.maximum(before - 1, 0.0) / t,
                 "old_share": _share(before),
-                "pull": 1 - kept * (1 - _share(t)),
+                "pull": 1 - before / (t + 1) * (1 - _share(t)),
             }
         return new | {
             "pace": rate * (_PLATEAU / span) ** 0.5,
@@ -97,13 +97,16 @@ class _AutoRule(rules.Rule):
         decay = hyper.decay * hyper.decay_pace * is_fresh
         if self.length:
             return move + decay * weight, state
-        lead = state["lead"]
-        z = weight + (1 - hyper.old_share) * lead
-        ahead = rules.once(lead - move - decay * z)
-        step = hyper.old_share * lead - hyper.pull * ahead
+        # z - x loses `move`, and the decay of z = y + (1 - share) * (z - x).
+        loss = move + decay * weight
+        undecayed = 1 - decay * (1 - hyper.old_share)
+        lead = rules.once(undecayed * hyper.kept_lead * state["lead"] - loss)
+        # This is the old z - x. Reading the old slot would make XLA copy it.
+        before = (lead + loss) * (1 / undecayed)
+        step = hyper.old_share * before - hyper.pull * lead
         # At a rate of 0 nothing may move, not even towards the average.
         step = ops.where(hyper.learning_rate > 0, step, 0 * step)
-        return step, state | {"lead": hyper.kept_lead * ahead}
+        return step, state | {"lead": lead}
 
 
 def _share(t: Tensor) -> Tensor:
@@ -202,8 +205,7 @@ class AutoAdamRule(_AutoRule):
         direction = hyper.correction * m / (ops.sqrt(v) + _EPSILON)
         size = state["step_size"]
         far = ops.where(v < _STEEP**2, _FAR * size, 0 * size)
-        # Only a falling rate takes the noise of the larger share away again.
-        growth = (0.6 if self.length else 0.25) * (1 + state["can_grow"]) / 2
+        growth = _GROWTH * (1 + state["can_grow"]) / 2
         size = rules.maximum(growth * (ops.abs(weight) - far), size)
         move = hyper.learning_rate * hyper.pace * size * direction
         state = state | {"momentum": m, "velocity": v}
