@@ -107,6 +107,17 @@ def test_the_site_lists_every_name_and_explains_every_argument():
             assert re.search(rf"\b{argument}\b", own + shared), (name, argument)
 
 
+def test_the_recipe_for_layer_wise_rates():
+    stack = [keras.layers.Dense(4, name=name) for name in ("a", "b", "head")]
+    model = keras.Sequential([keras.Input((4,)), *stack, keras.layers.ReLU()])
+    page = blocks(processes.ROOT / "docs/choosing.md")
+    exec(next(x for x in page if "top_down" in x), {"model": model})
+    ones = [keras.ops.ones(w.shape) for w in model.weights]
+    model.optimizer.apply(ones, model.weights)
+    biases = [-keras.ops.convert_to_numpy(x.bias)[0] for x in stack]
+    assert biases == pytest.approx([0.64e-4, 0.8e-4, 1e-4], rel=1e-3)
+
+
 def test_the_staged_example_moves_the_backbone_only_in_its_second_stage(capsys):
     losses = staged_finetuning.main(epochs=3)
     first, second = capsys.readouterr().out.splitlines()

@@ -22,7 +22,7 @@ from keras_optim.rules import checks
 _BETA_1, _BETA_2, _EPSILON = 0.7, 0.98, 1e-10
 _WARMUP, _WARMUP_SHARE, _PAST_THE_END = 15.0, 0.05, 0.02
 _PLATEAU, _DECAY = 700.0, 2.0
-_GROWTH, _FAR, _STEEP = 0.6, 125.0, 10.0
+_FAR, _STEEP = 125.0, 10.0
 _SMALLEST_RATE = 0.02
 
 
@@ -205,7 +205,8 @@ class AutoAdamRule(_AutoRule):
         direction = hyper.correction * m / (ops.sqrt(v) + _EPSILON)
         size = state["step_size"]
         far = ops.where(v < _STEEP**2, _FAR * size, 0 * size)
-        growth = _GROWTH * (1 + state["can_grow"]) / 2
+        # Only a falling rate takes the noise of the larger share away again.
+        growth = (0.6 if self.length else 0.4) * (1 + state["can_grow"]) / 2
         size = rules.maximum(growth * (ops.abs(weight) - far), size)
         move = hyper.learning_rate * hyper.pace * size * direction
         state = state | {"momentum": m, "velocity": v}
@@ -228,7 +229,7 @@ class AutoMuon(rules.Optimizer):
     Args:
         learning_rate: Multiplies the steps that it chooses, so Keras's rate
             callbacks work. A number below 0.02 warns: this is no Adam rate.
-        total_steps: The updates in the run, up to 2**24. It saves 4 bytes of
+        total_steps: The updates in the run, below 2**24. It saves 4 bytes of
             state a weight. Past the end, training goes on at a small rate, and
             `fit` warns once. Without it the model is good at any step.
         pretrained: The weights that are already trained: `"auto"`, `True`,

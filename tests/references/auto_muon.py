@@ -27,7 +27,8 @@ def auto_muon(
         direction = rules.adam(g, state, 1, 0.7, 0.98, 1e-10)
         if role == "head" and not pretrained:
             is_steep = np.sqrt(state["v"]) >= 10
-            size = np.maximum(size, 0.6 * (abs(y) - 125 * size * ~is_steep))
+            growth = 0.6 if total_steps else 0.4
+            size = np.maximum(size, growth * (abs(y) - 125 * size * ~is_steep))
     if total_steps:
         peak = max(0.05 * total_steps, 1)
         ramp = np.interp(t, [0, peak, total_steps + 1], [0, 1, 0])
