@@ -157,7 +157,7 @@ def _resolve(
         elif name == "weight_decay" and _is_relative(OPTIMIZERS[route.rule]):
             # Where the decay goes into the gradient, it multiplies nothing.
             is_on = settings.options["weight_decay_mode"] == "decoupled"
-            own[name] = _converted(argument, float(is_on))
+            own[name] = _converted(argument, argument.default if is_on else 0)
         else:
             own[name] = _converted(argument, _default(route.rule, argument))
     return own, inherited

@@ -110,7 +110,8 @@ class Survey:
         iterations = self._plan.counters.iterations
         chosen: dict[str, Sequence[Mapping[str, float]]] = {}
         with BACKEND.eagerly():
-            if not BACKEND.is_readable(iterations):
+            weights = (p.weight for p in self._plan.parameters)
+            if not all(map(BACKEND.is_readable, (iterations, *weights))):
                 return
             self._is_stale = False
             for parameter, name, variable in self._slots:

@@ -33,14 +33,20 @@ def initial_state(
         w.role == "lora" or (x and w.role == "hidden")
         for w, x in zip(weights, flags)
     )
-    heads = {_layer(w) for w in weights if w.role == "head"}
+    outputs = {id(w) for w in weights if w.role == "head"}
+    outputs |= {
+        id(bias)
+        for head, bias in itertools.pairwise(weights)
+        if (head.role, bias.role) == ("head", "vector")
+        and _layer(head) == _layer(bias)
+    }
     return [
         {
             "step_size": _trained_step(w, sample)
             if is_trained
             else _fresh_step(w, fine_tunes),
             "is_pretrained": _sign(is_trained),
-            "can_grow": _sign(_layer(w) in heads and not is_trained),
+            "can_grow": _sign(id(w) in outputs and not is_trained),
         }
         for w, sample, is_trained in zip(weights, samples, flags)
     ]

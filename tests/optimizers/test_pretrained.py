@@ -189,6 +189,16 @@ def test_summary_shows_the_step_and_the_decision():
     assert "0.02 no" in cells["head/bias"]
 
 
+def test_only_the_head_and_its_bias_may_grow():
+    """The two layers have the same path, each in a model of its own."""
+    starts = [keras.Input((4,)) for _ in range(2)]
+    inner = [keras.Model(x, layers.Dense(4, name="x")(x)) for x in starts]
+    x = keras.Input((4,))
+    optimizer = built(keras.Model(x, inner[1](inner[0](x)))).optimizer
+    flags = [array(v) for v in optimizer.variables if "can_grow" in v.name]
+    assert flags == [-1, 1, 1]
+
+
 def test_weights_that_come_after_build_count():
     model = built(network())
     assert pretrained(model) == []
