@@ -234,13 +234,15 @@ def test_autograd_s_zero_tensor_is_a_gradient_of_zeros(name):
     assert_close(run.updates, truth)
 
 
-def test_without_a_compiler_the_step_warns_once_and_runs(
-    compilations, monkeypatch
-):
+def test_without_a_compiler_the_step_warns_once_and_runs(compilations, request):
     from torch._inductor import config
 
-    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
-    monkeypatch.setattr(config, "force_disable_caches", True)
+    # `monkeypatch` would leave these settings deleted for all later tests.
+    broken = config.patch(
+        {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
+    )
+    broken.__enter__()
+    request.addfinalizer(lambda: broken.__exit__(None, None, None))
     shapes = [(9, 11), (13, 3)]
     weights, series = normal(shapes, 0), gradient_series(shapes, 2)
     with pytest.warns(UserWarning) as caught:

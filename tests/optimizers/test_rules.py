@@ -202,7 +202,10 @@ def test_a_rule_may_hand_back_its_inputs(fast_path):
         ),
         ({"lazy": True}, ValueError, "must be 'entry' or 'row'"),
         (
-            {"scope": "entry", "slots": lambda *_: {"m": rules.Slot(shape=())}},
+            {
+                "scope": "entry",
+                "slots": lambda *_: {"m": rules.Slot(shape=(77,))},
+            },
             ValueError,
             "the weight's shape",
         ),
