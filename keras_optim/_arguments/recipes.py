@@ -141,9 +141,8 @@ def _resolve(
         given |= settings.options["groups"][place].options
     own, inherited = {}, {}
     # A multiplier means nothing as a rate, nor a rate as a multiplier.
-    has_same_units = _is_relative(cls) == _is_relative(
-        OPTIMIZERS.get(route.rule, cls)
-    )
+    is_relative = OPTIMIZERS.get(route.rule, cls).has_relative_rates
+    has_same_units = is_relative == cls.has_relative_rates
     for name, argument in arguments_of(route.rule).items():
         alias = aliases.get(name, name)
         theirs = getattr(cls, alias, None)
@@ -154,17 +153,13 @@ def _resolve(
             own[name] = _converted(argument, given[name])
         elif is_alike and (has_same_units or name not in _RATES):
             inherited[name] = alias
-        elif name == "weight_decay" and _is_relative(OPTIMIZERS[route.rule]):
+        elif name == "weight_decay" and is_relative:
             # Where the decay goes into the gradient, it multiplies nothing.
             is_on = settings.options["weight_decay_mode"] == "decoupled"
             own[name] = _converted(argument, argument.default if is_on else 0)
         else:
             own[name] = _converted(argument, _default(route.rule, argument))
     return own, inherited
-
-
-def _is_relative(cls: type[OptimizerClass]) -> bool:
-    return cls.has_relative_rates
 
 
 def _default(rule: str, argument: Argument) -> Any:
