@@ -334,26 +334,27 @@ def patch_assign(variable: Variable, assign: Callable[[Any], Any]) -> None:
 def watch(target: Any, name: str, listener: Callable[[Any, Any], None]) -> None:
     """Calls `listener(target, x)` after each call of the method `name` on `x`.
 
-    It replaces any earlier listener. An optimizer hears in no other way of a
-    variable's `assign`, which moves state by name, or of a layer's
+    It replaces an earlier listener of its name. An optimizer hears in no other
+    way of a variable's `assign`, which moves state by name, or of a layer's
     `load_own_variables`, which zeroes LoRA's factors.
     """
-    shadow(target, name, _Hook(target, name, listener))
+    listeners = dict(getattr(vars(target).get(name), "listeners", {}))
+    listeners[getattr(listener, "func", listener).__qualname__] = listener
+    shadow(target, name, _Hook(target, name, listeners))
 
 
 class _Hook:
     """It does not keep its target alive, and a copy has no listener."""
 
-    def __init__(
-        self, target: Any, name: str, listener: Callable[[Any, Any], None]
-    ) -> None:
-        self._target, self._listener = weakref.ref(target), listener
+    def __init__(self, target: Any, name: str, listeners: Any) -> None:
+        self._target, self.listeners = weakref.ref(target), listeners
         self._method = getattr(type(target), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         target = self._target()
         result = self._method(target, *args, **kwargs)
-        self._listener(target, (*args, *kwargs.values())[0])
+        for listener in self.listeners.values():
+            listener(target, (*args, *kwargs.values())[0])
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:

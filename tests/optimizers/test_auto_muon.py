@@ -102,6 +102,15 @@ def test_another_length_starts_its_schedule_anew():
     assert state["clock.auto_adam.beta_1_power"] == pytest.approx(0.7**4)
 
 
+def test_an_older_remainder_may_come_before_its_weight():
+    """The look for pretrained weights listens to that weight too."""
+    run = Run(AutoMuon(), [np.full(2, 64.0)], "bfloat16")
+    (remainder,) = (v for v in run.optimizer.variables if "remainder" in v.name)
+    remainder.assign(np.full(2, 2.0**-9, "float32"))
+    run.variables[0].assign(run.tensor(np.ones(2)))
+    assert array(remainder).tolist() == [2**14] * 2  # A quarter of 2**-7.
+
+
 def test_a_rate_of_0_moves_nothing():
     run = Run(AutoMuon(), WEIGHTS).steps(SERIES[:3])
     before, run.optimizer.learning_rate = run.weights, 0.0
