@@ -10,6 +10,9 @@ from keras_optim import rules
 from keras_optim import schedules
 from keras_optim import sfp
 from keras_optim._addons.sparse_fit import use_sparse_gradients
+from keras_optim._addons.weight_files.safetensors_file import load_weights
+from keras_optim._addons.weight_files.safetensors_file import save_weights
+from keras_optim._addons.weight_files.together import save_checkpoint
 from keras_optim._addons.wrapper import LossScaleOptimizer
 from keras_optim._base.registration import get
 from keras_optim._optimizers.adadelta import Adadelta
@@ -18,7 +21,7 @@ from keras_optim._optimizers.adagrad import Adagrad
 from keras_optim._optimizers.adam import Adam
 from keras_optim._optimizers.adam import AdamW
 from keras_optim._optimizers.adamax import Adamax
-from keras_optim._optimizers.auto_muon import AutoMuon
+from keras_optim._optimizers.auto_muon.optimizer import AutoMuon
 from keras_optim._optimizers.ftrl import Ftrl
 from keras_optim._optimizers.lamb import Lamb
 from keras_optim._optimizers.lion import Lion
@@ -31,9 +34,6 @@ from keras_optim._optimizers.sgd import SGD
 from keras_optim._optimizers.soap import SOAP
 from keras_optim._optimizers.soap_muon import SOAPMuon
 from keras_optim._routing.group import Group
-from keras_optim._saving.together import save_checkpoint
-from keras_optim._saving.weight_files import load_weights
-from keras_optim._saving.weight_files import save_weights
 from keras_optim._step.registry import register_fast_path
 from keras_optim._types import SparseRows
 

@@ -65,6 +65,24 @@ def times(x: Tensor, factor: Scalar) -> Tensor:
     return x if is_exactly(factor, 1.0) else x * factor
 
 
+def where(condition: Tensor, x: Scalar, y: Scalar) -> Tensor:
+    """`ops.where`, with a Python float in the type of the other value."""
+    return ops.where(condition, _like(x, y), _like(y, x))
+
+
+def clip(x: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    """`ops.clip`, with Python floats in the type of `x`."""
+    return ops.clip(x, _like(low, x), _like(high, x))
+
+
+def _like(x: Scalar, other: Scalar) -> Scalar:
+    """Keras would convert a Python float to `floatx`, which may be 16 bits."""
+    if not isinstance(x, float):
+        return x
+    dtype = "float32" if isinstance(other, float) else dtype_of(other)
+    return ops.convert_to_tensor(x, dtype)
+
+
 def maximum(x: Tensor, y: Scalar) -> Tensor:
     """`ops.maximum`, which some versions of Keras compute in 32 bits.
 
@@ -75,7 +93,7 @@ def maximum(x: Tensor, y: Scalar) -> Tensor:
     """
     if isinstance(x, float) and isinstance(y, float):
         return y if x < y else x
-    return ops.where(x < y, y, x)
+    return where(x < y, y, x)
 
 
 def saturate(x: Tensor) -> Tensor:
@@ -87,7 +105,7 @@ def saturate(x: Tensor) -> Tensor:
     True
     """
     largest = 1e300 if dtype_of(x) == "float64" else 1e38
-    return ops.clip(x, -largest, largest)
+    return clip(x, -largest, largest)
 
 
 def norm(x: Tensor) -> Tensor:

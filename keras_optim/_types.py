@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from typing import NamedTuple
 from typing import TypeAlias
+from typing import TypeVar
 
 Tensor: TypeAlias = Any
 """A tensor of the active backend."""
@@ -21,6 +22,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 State: TypeAlias = dict[str, Tensor]
 """Tensors by name."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 Coefficients: TypeAlias = tuple[tuple[float, float, float], ...]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_optim import _keras_internals as internals
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._compat import internals
 
 
 def on_model(model: keras.Model) -> list[Any]:

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._addons import finding
 from keras_optim._addons import plots
 from keras_optim._addons.wrapper import LossScaleOptimizer
@@ -19,6 +18,7 @@ from keras_optim._base.handle import Handle
 from keras_optim._base.optimizer import Optimizer
 from keras_optim._base.skips import WRAPPER_SKIPS
 from keras_optim._base.skips import culprits
+from keras_optim._compat import internals
 from keras_optim._tensors import to_numpy
 
 Logs = dict[str, Any] | None

@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._tensors import cast
 from keras_optim._tensors import compute_dtype_of
 from keras_optim._tensors import dtype_of

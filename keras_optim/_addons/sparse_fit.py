@@ -9,10 +9,10 @@ import keras
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._addons.wrapper import LossScaleOptimizer
 from keras_optim._backends import BACKEND
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._compat import internals
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._types import Variable
 
@@ -154,7 +154,7 @@ def _stays_dense(layer: keras.Layer, why: str, is_named: bool) -> None:
 def _lookup(layer: keras.Layer, inputs: Any) -> Any:
     """The layer's output from rows, or None to leave the lookup to Keras."""
     lookups = vars(layer).get("_keras_optim_lookups")
-    if lookups is None or not BACKEND.is_dense(inputs):
+    if lookups is None or not BACKEND.primitives.is_dense(inputs):
         return None
     table = internals.table_of(layer)
     rows = lookups.take(table, inputs) if layer.embeddings is table else None

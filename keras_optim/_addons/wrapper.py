@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._base import calls
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._compat import internals
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
-from keras_optim._keras_internals import KerasOptimizer
+from keras_optim._compat.internals import KerasOptimizer
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
@@ -229,7 +229,7 @@ class Settings:
         numbers = tuple(hyper.given_number for hyper in own.values())
         chosen = ops.where(
             functools.reduce(operator.and_, flags),
-            BACKEND.constants(numbers, read[0]),
+            BACKEND.primitives.constants(numbers, read[0]),
             ops.stack(read),
         )
         return values | dict(zip(own, ops.unstack(chosen)))

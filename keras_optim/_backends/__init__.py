@@ -4,7 +4,7 @@ import importlib
 
 import keras
 
-from keras_optim._step.backend import Backend
+from keras_optim._backends.base import Backend
 
 
 def _load(name: str) -> Backend:

@@ -14,7 +14,7 @@ def once(x: Tensor) -> Tensor:
     >>> float(rules.once(keras.ops.ones(())))
     1.0
     """
-    return BACKEND.once(x)
+    return BACKEND.primitives.once(x)
 
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
@@ -28,4 +28,4 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
     >>> float(rules.matmul(ones, ones)[0, 0])
     2.0
     """
-    return BACKEND.matmul(x, y)
+    return BACKEND.primitives.matmul(x, y)

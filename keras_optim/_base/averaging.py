@@ -12,12 +12,12 @@ from keras import ops
 
 from keras_optim._backends import BACKEND
 from keras_optim._base.runner import Runner
+from keras_optim._compat.internals import precision
 from keras_optim._compression import halves
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
-from keras_optim._keras_internals import precision
 from keras_optim._state import formats
 from keras_optim._state.keys import AVERAGE
 from keras_optim._state.keys import HAS_AVERAGE

@@ -17,8 +17,8 @@ from keras_optim._base import validation
 from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.routing import candidates_of
 from keras_optim._base.runner import Runner
-from keras_optim._keras_internals import KerasOptimizer
-from keras_optim._keras_internals import precision
+from keras_optim._compat.internals import KerasOptimizer
+from keras_optim._compat.internals import precision
 from keras_optim._routing.route import Route
 from keras_optim._routing.weight import Weight
 from keras_optim._saving.saved_routes import SavedRoutes

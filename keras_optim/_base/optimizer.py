@@ -6,7 +6,6 @@ from typing import Any
 from typing import ClassVar
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._arguments import arguments as declarations
 from keras_optim._arguments import groups as named_groups
 from keras_optim._arguments import recipes
@@ -26,6 +25,7 @@ from keras_optim._base.runner import Runner
 from keras_optim._base.shared_arguments import SharedArguments
 from keras_optim._base.skips import SkipReporter
 from keras_optim._base.survey import Survey
+from keras_optim._compat import internals
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.route import Record
 from keras_optim._saving import configs

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
 from keras_optim._base import validation
+from keras_optim._compat import internals
 from keras_optim._routing.owners import Owners
 from keras_optim._routing.owners import owners_of
 from keras_optim._routing.route import Route

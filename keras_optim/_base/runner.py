@@ -7,13 +7,13 @@ from typing import Any
 
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
+from keras_optim._backends.base import Run
 from keras_optim._base import validation
+from keras_optim._compat.internals import precision
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import OrthogonalRule
-from keras_optim._keras_internals import precision
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
-from keras_optim._step.backend import Run
 from keras_optim._step.call import Call
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.paths import Kernels
@@ -60,14 +60,14 @@ class Runner:
         loss_scale: LossScale | None,
     ) -> None:
         """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
-        plan = self.plan
+        plan, primitives = self.plan, BACKEND.primitives
         plan.old_remainders.clear()
         if self.just_guarded:
-            BACKEND.guard_traced_writes(self.just_guarded)
+            BACKEND.guard.guard_traced_writes(self.just_guarded)
             self.just_guarded = []
         with precision(plan.dtype):
             self._follow_assignments()
-            found = gradients.collect(BACKEND, grads, parameters)
+            found = gradients.collect(primitives, grads, parameters)
             for index in self._empty:
                 found.pop(index, None)
             if not found:
@@ -78,10 +78,10 @@ class Runner:
             )
             indexed = [i for i, g in found.items() if isinstance(g, SparseRows)]
             as_dense = indexed and gradients.standing_for_dense(
-                BACKEND, grads, parameters
+                primitives, grads, parameters
             )
             prepared, has_bad_index = gradients.prepare(
-                BACKEND, found, plan.parameters, plan.accumulates, as_dense
+                primitives, found, plan.parameters, plan.accumulates, as_dense
             )
             tables = [i for i in indexed if isinstance(prepared[i], SparseRows)]
             self._latest, run = self._step_for(

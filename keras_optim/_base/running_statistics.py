@@ -13,8 +13,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
 
@@ -28,7 +28,7 @@ def guard(layers: Sequence[keras.Layer]) -> list[Variable]:
     guarded = []
     for layer in layers:
         if isinstance(layer, keras.layers.TorchModuleWrapper):
-            BACKEND.guard_buffers(layer.module)
+            BACKEND.guard.guard_buffers(layer.module)
         for variable in internals.statistics_of(layer):
             if not keras.backend.is_float_dtype(variable.dtype):
                 continue
@@ -46,7 +46,7 @@ def _assign(variable: Variable, value: Any) -> Any:
     # What the user assigns or loads holds.
     if internals.in_forward_pass() and ops.is_tensor(value):
         if value.shape == variable.shape:
-            return BACKEND.assign_finite(variable, value)
+            return BACKEND.guard.assign_finite(variable, value)
     return type(variable).assign(variable, value)
 
 

@@ -8,7 +8,7 @@ converted, as some of its state has other names or another meaning.
 from collections.abc import Container
 from typing import Any
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._contracts.rule import RULES
 from keras_optim._saving import keras_checkpoint
 from keras_optim._saving import restoring

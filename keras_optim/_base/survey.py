@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from keras_optim import _checks as checks
-from keras_optim import _keras_internals as internals
 from keras_optim._arguments import arguments
 from keras_optim._arguments.match import Match
 from keras_optim._arguments.recipes import OPTIMIZERS
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._base.hooks import Hooks
+from keras_optim._compat import internals
 from keras_optim._routing import weight as seen
 from keras_optim._routing.route import Route
 from keras_optim._routing.router import Router

@@ -16,8 +16,8 @@ from keras_optim._state.keys import WEIGHT
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._step import scalars
-from keras_optim._step.orthogonalize import After
-from keras_optim._step.orthogonalize import Before
+from keras_optim._step.orthogonal.passes import After
+from keras_optim._step.orthogonal.passes import Before
 from keras_optim._step.update import Update
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of

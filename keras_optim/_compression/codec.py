@@ -10,6 +10,7 @@ from keras_optim import _checks as checks
 from keras_optim._compression import codes as format_
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import view
+from keras_optim._tensors import where
 from keras_optim._types import Tensor
 
 # gemma.cpp cuts a value to six mantissa bits before it rounds.
@@ -46,8 +47,8 @@ def encode(x: Any, scale: Any = None) -> tuple[Tensor, Tensor]:
     is_odd = ops.right_shift(position, width) & 1
     index = ops.right_shift(position + is_odd + (2 ** (width - 1) - 1), width)
     is_zero = (bits & format_.MAGNITUDE_MASK) < _SMALLEST_NONZERO
-    codes = format_.pack(ops.where(is_zero, 0, ops.maximum(index, 1)), bits)
-    return codes, ops.where(ops.any(ops.isnan(x)), math.nan, scale)
+    codes = format_.pack(where(is_zero, 0, ops.maximum(index, 1)), bits)
+    return codes, where(ops.any(ops.isnan(x)), math.nan, scale)
 
 
 def decode(codes: Any, scale: Any = 1.0) -> Tensor:
@@ -72,10 +73,10 @@ def decode(codes: Any, scale: Any = 1.0) -> Tensor:
 def _shrinking_scale(x: Tensor) -> Tensor:
     if 0 in tuple(x.shape):
         return ops.ones((), "float32")
-    peak = ops.max(ops.where(ops.isfinite(x), ops.abs(x), 0.0))
+    peak = ops.max(where(ops.isfinite(x), ops.abs(x), 0.0))
     # Dividing by the constant would let XLA multiply by its reciprocal.
     shrunk = peak / ops.minimum(peak, format_.LARGEST)
-    return ops.where(peak > format_.LARGEST, shrunk, 1.0)
+    return where(peak > format_.LARGEST, shrunk, 1.0)
 
 
 def _checked(scale: Any) -> Tensor:

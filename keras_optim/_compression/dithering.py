@@ -17,6 +17,7 @@ from keras_optim._tensors import maximum
 from keras_optim._tensors import per_row
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import view
+from keras_optim._tensors import where
 from keras_optim._types import Tensor
 
 NOISE_MASK = 2**codes.FRACTION_BITS - 1
@@ -107,14 +108,14 @@ def without_outliers(gradient: Tensor, scale: Tensor, norm: Tensor) -> Tensor:
     is a large part of `norm`, that of all gradients. Where many entries have
     grown together, none is.
     """
-    limit = _OUTLIER * ops.where(scale > SMALLEST_SCALE, scale, 1.0)
+    limit = _OUTLIER * where(scale > SMALLEST_SCALE, scale, 1.0)
     threshold = maximum(limit, cast(norm, "float32") * _LARGE_PART)
     limit, threshold = (
         per_row(cast(x, dtype_of(gradient)), gradient)
         for x in (limit, threshold)
     )
-    clipped = ops.where(gradient > 0, limit, -limit)
-    return ops.where(ops.abs(gradient) > threshold, clipped, gradient)
+    clipped = where(gradient > 0, limit, -limit)
+    return where(ops.abs(gradient) > threshold, clipped, gradient)
 
 
 def scale_for(peak: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ from keras_optim._compression import codes
 from keras_optim._compression.dithering import Noise
 from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
+from keras_optim._tensors import clip
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import view
+from keras_optim._tensors import where
 from keras_optim._types import Tensor
 
 _WHOLE, _HALF, _SIGN = -(2**16), 2**15, -(2**31)
@@ -44,7 +46,7 @@ def joined(half: Tensor, remainder: Tensor) -> Tensor:
     dtype, wide = dtype_of(half), cast(half, "float32")
     position = _position(wide, dtype) + cast(remainder, "int32")
     exact = _value(ops.maximum(position, 0), wide, dtype)
-    return ops.where(ops.abs(wide) <= LARGEST[dtype], exact, wide)
+    return where(ops.abs(wide) <= LARGEST[dtype], exact, wide)
 
 
 def remainder_for(half: Tensor, difference: Tensor) -> Tensor:
@@ -54,16 +56,16 @@ def remainder_for(half: Tensor, difference: Tensor) -> Tensor:
     gap = _saturated(exact, dtype) - _saturated(wide, dtype)
     has_its_sign = (view(exact, "int32") ^ view(wide, "int32")) >= 0
     is_near = has_its_sign & (ops.abs(gap) <= _HALF)
-    return cast(ops.where(is_near, ops.minimum(gap, _HALF - 1), 0), "int16")
+    return cast(where(is_near, ops.minimum(gap, _HALF - 1), 0), "int16")
 
 
 def _saturated(x: Tensor, dtype: str) -> Tensor:
-    return _position(ops.clip(x, -LARGEST[dtype], LARGEST[dtype]), dtype)
+    return _position(clip(x, -LARGEST[dtype], LARGEST[dtype]), dtype)
 
 
 def _narrowed(x: Tensor, position: Tensor, dtype: str) -> Tensor:
     """NaN has no position, and must not pass for a number."""
-    return cast(ops.where(ops.isnan(x), x, _value(position, x, dtype)), dtype)
+    return cast(where(ops.isnan(x), x, _value(position, x, dtype)), dtype)
 
 
 def _position(x: Tensor, dtype: str) -> Tensor:
@@ -72,15 +74,15 @@ def _position(x: Tensor, dtype: str) -> Tensor:
         return bits
     size = ops.abs(x)
     is_small = size < _SMALLEST_NORMAL
-    units = ops.round(ops.where(is_small, size, 0.0) * (1 / _UNIT))
-    return ops.where(is_small, cast(units, "int32"), (bits - _REBIAS) * 8)
+    units = ops.round(where(is_small, size, 0.0) * (1 / _UNIT))
+    return where(is_small, cast(units, "int32"), (bits - _REBIAS) * 8)
 
 
 def _value(position: Tensor, signed: Tensor, dtype: str) -> Tensor:
     """The float32 at `position`, with the sign of `signed`."""
     bits = position
     if dtype == "float16":
-        bits = ops.where(
+        bits = where(
             position < int(_SMALLEST_NORMAL / _UNIT),
             view(cast(position, "float32") * _UNIT, "int32"),
             ops.right_shift(position, 3) + _REBIAS,

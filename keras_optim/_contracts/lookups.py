@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from typing import NamedTuple
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 

@@ -8,6 +8,7 @@ from typing import Any
 from keras import ops
 
 from keras_optim._tensors import cast
+from keras_optim._tensors import clip
 from keras_optim._tensors import maximum
 from keras_optim._types import Tensor
 
@@ -89,7 +90,7 @@ def normalize(stack: Tensor) -> Tensor:
 def normalize_by_peak(stack: Tensor) -> Tensor:
     """The same in one more pass, with no constants inside a sum."""
     peak = ops.max(ops.abs(stack), (1, 2), keepdims=True)
-    stack = stack * (1 / ops.clip(peak, NEGLIGIBLE, 1 / SHRINK))
+    stack = stack * (1 / clip(peak, NEGLIGIBLE, 1 / SHRINK))
     norm = ops.sqrt(ops.sum(stack * stack, (1, 2), keepdims=True))
     return stack * (1 / maximum(norm, 1.0))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._routing import by_module
 from keras_optim._routing import by_name
 from keras_optim._routing import heads

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._routing import roles
 from keras_optim._routing.roles import Kind
 from keras_optim._routing.roles import Role

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._routing import by_module
 
 CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._types import Variable
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints and weight files."""
+"""Saves and loads the state of an optimizer."""

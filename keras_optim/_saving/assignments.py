@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_optim import _keras_internals as internals
 from keras_optim._arguments.settings import Schedule
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._contracts.rule import Hypers
 from keras_optim._contracts.rule import Options
 from keras_optim._state.bucket import grouped

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._routing.owners import owners_of
 from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter

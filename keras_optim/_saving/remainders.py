@@ -12,8 +12,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._compression import halves
 from keras_optim._state.keys import NO_REMAINDER
 from keras_optim._state.keys import REMAINDER

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_optim import _keras_internals as internals
 from keras_optim._arguments.settings import Schedule
 from keras_optim._arguments.settings import Settings
 from keras_optim._arguments.settings import is_off
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._saving import assignments
 from keras_optim._saving import checkpoint
 from keras_optim._saving import lora

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import BACKEND
+from keras_optim._compat import internals
 from keras_optim._saving import keras_checkpoint
 from keras_optim._state.plan import Plan
 from keras_optim._tensors import to_numpy

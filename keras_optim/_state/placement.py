@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._state.parameter import Parameter
 from keras_optim._types import Shape
 from keras_optim._types import Variable

@@ -17,6 +17,7 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._step.passes import Pass
 from keras_optim._tensors import LARGEST
 from keras_optim._tensors import cast
+from keras_optim._tensors import clip
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -64,7 +65,7 @@ def blended(
     blend = momentum * stored[AVERAGE] + (1 - momentum) * weight
     largest = LARGEST[parameter.compute_dtype]  # Rounding may pass it.
     return {
-        AVERAGE: ops.clip(blend, -largest, largest),
+        AVERAGE: clip(blend, -largest, largest),
         HAS_AVERAGE: ops.ones_like(flag),
     }
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_optim._contracts.primitives import Primitives
 from keras_optim._state.bucket import into_buckets
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import measure
 from keras_optim._step.accumulate import Accumulate
 from keras_optim._step.average import Average
 from keras_optim._step.average import Overwrite
-from keras_optim._step.backend import Backend
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Kernels
@@ -138,12 +138,12 @@ class Gather:
 
     def __init__(
         self,
-        backend: Backend,
+        primitives: Primitives,
         has: Sequence[Parameter],
         wanted: Sequence[Parameter],
     ) -> None:
         places = {p.index: i + 1 for i, p in enumerate(has)}
-        self.backend = backend
+        self.primitives = primitives
         self.places = tuple(places.get(p.index, 0) for p in wanted)
         self.is_identity = self.places == tuple(places.values())
         self._constants: Tensor = None
@@ -153,6 +153,6 @@ class Gather:
             return vector
         if self._constants is None:
             like = cast(vector, "int32")
-            self._constants = self.backend.constants(self.places, like)
+            self._constants = self.primitives.constants(self.places, like)
         padded = ops.concatenate([ops.zeros_like(vector[:1]), vector])
         return ops.take(padded, self._constants)

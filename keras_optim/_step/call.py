@@ -1,4 +1,4 @@
-"""The record that the phases of a step hand on."""
+"""The records that the phases of a step hand on."""
 
 from typing import Any
 from typing import NamedTuple
@@ -8,49 +8,71 @@ from keras_optim._types import Tensor
 
 
 class Call(NamedTuple):
-    """One call of `apply`: its inputs, and what each phase has worked out.
+    """The inputs of one call of `apply`.
 
-    A flag is a boolean tensor, or a boolean where the store could read it.
+    Attributes:
+        gradients: A `Gradient` or `SparseRows` by the weight's index, already
+            summed over the replicas.
+        values: The optimizer's hyperparameters.
+        skip: Whether the caller wants the step skipped.
+        has_bad_index: Whether a sparse gradient lists a row that its table
+            does not have.
     """
 
-    # The inputs.
     gradients: dict[int, Any]
-    """A `Gradient` or `SparseRows` by weight's index, summed over replicas."""
     values: dict[str, Scalar]
-    """The optimizer's hyperparameters."""
-    skip: Tensor | None = None
-    """The caller's veto."""
-    has_bad_index: Scalar | None = None
-    """Whether a sparse gradient lists a row that does not exist."""
+    skip: Tensor | None
+    has_bad_index: Scalar | None
 
-    # From `open`.
-    calls: Tensor = None
-    """Counts the unskipped calls, with this one."""
-    step: Tensor = None
-    """Counts the updates, with this one."""
-    scale: Scalar = None
-    """Turns a raw gradient into the one that is clipped."""
-    hypers: dict[str, dict[str, Scalar]] = {}
-    """Each recipe's hyperparameters, with its clock advanced."""
 
-    # From `reduce`.
-    norms: Tensor = None
-    """The norm of each scaled gradient."""
+class Opened(NamedTuple):
+    """A call whose scalars have been worked out.
 
-    # From `decide`: flags.
-    counts: Scalar = None
-    """The call is not skipped."""
-    passes_over: Scalar | None = None
-    """It is skipped for a schedule's value, which it then leaves behind."""
-    updates: Scalar = None
-    """It also completes an update."""
-    averages: Scalar | None = None
-    """The average moves after that update."""
-    overwrites: Scalar | None = None
-    """The weights then become the average."""
+    Attributes:
+        gradients: A `Gradient` by the weight's index.
+        values: The optimizer's hyperparameters.
+        calls: The number of unskipped calls, this one included.
+        step: The number of updates, this one included.
+        scale: The factor that turns a raw gradient into the one to clip.
+        hypers: Each recipe's hyperparameters, with its clock advanced.
+    """
 
-    # From `clip`.
-    norm: Tensor | None = None
-    """The norm of all gradients of the update."""
-    clip_factor: Scalar | None = None
-    """The factor of all weights, under `global_clipnorm`."""
+    gradients: dict[int, Any]
+    values: dict[str, Scalar]
+    calls: Tensor
+    step: Tensor
+    scale: Scalar
+    hypers: dict[str, dict[str, Scalar]]
+
+
+class Decision(NamedTuple):
+    """What a call does.
+
+    Each flag is a boolean tensor, or a boolean where the store could read it.
+    It is None if this optimizer never does such a thing.
+
+    Attributes:
+        counts: The call is not skipped.
+        updates: The call completes an update.
+        averages: The average moves after that update.
+        overwrites: The weights then become the average.
+        passes_over: The call is skipped because a schedule is not finite.
+    """
+
+    counts: Scalar
+    updates: Scalar
+    averages: Scalar | None
+    overwrites: Scalar | None
+    passes_over: Scalar | None
+
+
+class Clipping(NamedTuple):
+    """What is known once all gradients of an update have been measured.
+
+    Attributes:
+        norm: The norm of all of them together.
+        factor: What `global_clipnorm` multiplies them by, if it is on.
+    """
+
+    norm: Tensor
+    factor: Scalar | None

@@ -2,16 +2,16 @@
 
 import math
 
-from keras import ops
-
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._state import formats
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
 from keras_optim._tensors import cast
+from keras_optim._tensors import clip
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import times
+from keras_optim._tensors import where
 from keras_optim._types import Scalar
 from keras_optim._types import State
 from keras_optim._types import Tensor
@@ -19,14 +19,14 @@ from keras_optim._types import Tensor
 
 def factors(norms: Tensor, limit: Scalar) -> Tensor:
     """What brings each of `norms` down to `limit`."""
-    return ops.where(norms > limit, limit / norms, 1.0)
+    return where(norms > limit, limit / norms, 1.0)
 
 
 def limit_of(value: Scalar) -> Scalar:
     """0 means no limit, also where it comes from a schedule or a checkpoint."""
     if isinstance(value, float):
         return value if value > 0 else 1e38
-    return ops.where(value <= 0, 1e38, value)
+    return where(value <= 0, 1e38, value)
 
 
 def conditioned(
@@ -47,14 +47,14 @@ def conditioned(
             return values
         # Only the gradient has been measured, so this part saturates.
         largest = parameter.largest_gradient / math.sqrt(parameter.size)
-        pull = decay * formats.decode_weight(stored)
-        total = values + ops.clip(pull, -largest, largest)
+        penalty = decay * formats.decode_weight(stored)
+        total = values + clip(penalty, -largest, largest)
         return sparse.where_touched(gradient, total, values)
 
     if mode == "decay_then_clip":
         values = decayed(values)
     if scalars.clip_value is not None:
-        values = ops.clip(values, -scalars.clip_value, scalars.clip_value)
+        values = clip(values, -scalars.clip_value, scalars.clip_value)
     for factor in (scalars.clip_factor, gradient.clip_factor):
         if factor is not None:
             values = times(values, cast(factor, parameter.compute_dtype))

@@ -5,13 +5,20 @@ from typing import Any
 from keras_optim._contracts.store import Store
 from keras_optim._state.plan import Plan
 from keras_optim._step.call import Call
+from keras_optim._step.call import Decision
+from keras_optim._step.call import Opened
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
+from keras_optim._types import Tensor
 
-_FLAGS = ("counts", "updates", "averages", "overwrites", "has_bad_index")
 
-
-def with_flags(plan: Plan, call: Call, is_sound: Scalar) -> Call:
+def decision(
+    plan: Plan,
+    call: Call,
+    calls: Tensor,
+    is_sound: Scalar,
+    passes_over: Scalar | None,
+) -> Decision:
     """`is_sound` says that the gradients and the scalars are finite."""
     counts = is_sound
     for veto in (call.skip, call.has_bad_index):
@@ -22,28 +29,33 @@ def with_flags(plan: Plan, call: Call, is_sound: Scalar) -> Call:
         if updates is None:
             return None
         period = updates * (plan.gradient_accumulation_steps or 1)
-        return counts if period == 1 else counts & (call.calls % period == 0)
+        return counts if period == 1 else counts & (calls % period == 0)
 
-    return call._replace(
-        counts=counts,
-        updates=every(1),
-        averages=every(plan.ema_update_frequency if plan.use_ema else None),
-        overwrites=every(
-            plan.ema_overwrite_frequency if plan.use_ema else None
-        ),
+    return Decision(
+        counts,
+        every(1),
+        every(plan.ema_update_frequency if plan.use_ema else None),
+        every(plan.ema_overwrite_frequency if plan.use_ema else None),
+        passes_over,
     )
 
 
-def read(store: Store, plan: Plan, call: Call) -> Call:
-    """Reads the step's flags and the rules' at once, where the store can."""
+def read(
+    store: Store, plan: Plan, call: Call, opened: Opened, decided: Decision
+) -> tuple[Opened, Decision, Scalar | None]:
+    """Reads all flags at once where the store can, the rules' flags included.
+
+    It returns `opened`, `decided` and `call.has_bad_index` with those values.
+    """
     of_rules = {
         (recipe, name): value
-        for recipe, values in call.hypers.items()
+        for recipe, values in opened.hypers.items()
         for name, value in values.items()
         if is_flag(value)
     }
+    flags = decided._asdict() | {"has_bad_index": call.has_bad_index}
     of_step: dict[Any, Scalar] = {
-        k: getattr(call, k) for k in _FLAGS if getattr(call, k) is not None
+        name: flag for name, flag in flags.items() if flag is not None
     }
     saves_work = plan.accumulates or bool(of_rules)
     known = store.read_flags(
@@ -51,9 +63,13 @@ def read(store: Store, plan: Plan, call: Call) -> Call:
     )
     hypers = {
         recipe: {k: known.get((recipe, k), x) for k, x in values.items()}
-        for recipe, values in call.hypers.items()
+        for recipe, values in opened.hypers.items()
     }
-    return call._replace(hypers=hypers, **{k: known[k] for k in of_step})
+    return (
+        opened._replace(hypers=hypers),
+        Decision(*map(known.get, Decision._fields)),
+        known.get("has_bad_index"),
+    )
 
 
 def is_flag(value: Scalar) -> bool:

@@ -10,9 +10,9 @@ from keras import ops
 from keras_optim import _checks as checks
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.lookups import TableMark
+from keras_optim._contracts.primitives import Primitives
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import sparse
-from keras_optim._step.backend import Backend
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import fits
 from keras_optim._types import SparseRows
@@ -20,7 +20,9 @@ from keras_optim._types import Tensor
 
 
 def collect(
-    backend: Backend, grads: Sequence[Any], parameters: Sequence[Parameter]
+    primitives: Primitives,
+    grads: Sequence[Any],
+    parameters: Sequence[Parameter],
 ) -> dict[int, Any]:
     """The gradients that are there, as tensors or `SparseRows`, by index."""
     if len(grads) != len(parameters):
@@ -37,10 +39,12 @@ def collect(
                 f"Variable '{parameter.route.path}' is listed twice. Add up "
                 "its gradients and pass it once."
             )
-        elif backend.is_dense(gradient) and gradient.shape == parameter.shape:
+        elif (
+            primitives.is_dense(gradient) and gradient.shape == parameter.shape
+        ):
             found[parameter.index] = gradient
         else:
-            found[parameter.index] = _converted(backend, gradient, parameter)
+            found[parameter.index] = _converted(primitives, gradient, parameter)
     if not found:
         raise ValueError("No gradients provided for any variable.")
     if missing:
@@ -53,7 +57,9 @@ def collect(
 
 
 def standing_for_dense(
-    backend: Backend, grads: Sequence[Any], parameters: Sequence[Parameter]
+    primitives: Primitives,
+    grads: Sequence[Any],
+    parameters: Sequence[Parameter],
 ) -> list[int]:
     """The weights whose rows a lookup gave in place of a dense gradient.
 
@@ -65,7 +71,7 @@ def standing_for_dense(
         if p.rule.lazy
         if TableMark.of(p.weight)
         or (
-            backend.rows_stand_for_dense
+            primitives.rows_stand_for_dense
             and not isinstance(gradient, SparseRows)
         )
     ]
@@ -79,7 +85,7 @@ def skip_flag(skip: Any) -> Tensor:
 
 
 def prepare(
-    backend: Backend,
+    primitives: Primitives,
     found: dict[int, Any],
     parameters: Sequence[Parameter],
     accumulates: bool,
@@ -101,13 +107,13 @@ def prepare(
         count = parameter.shape[0]
         in_range.append(sparse.in_range(gradient, count))
         gradient = sparse.sanitize(
-            backend, gradient, count, parameter.compute_dtype
+            primitives, gradient, count, parameter.compute_dtype
         )
         if lazy and not accumulates and parameter.constraint is None:
             prepared[index] = gradient
         else:
             prepared[index] = sparse.densify(
-                backend,
+                primitives,
                 gradient,
                 count,
                 lazy and index not in as_dense,
@@ -115,21 +121,25 @@ def prepare(
     return prepared, ~ops.all(ops.stack(in_range)) if in_range else None
 
 
-def _converted(backend: Backend, gradient: Any, parameter: Parameter) -> Any:
+def _converted(
+    primitives: Primitives, gradient: Any, parameter: Parameter
+) -> Any:
     path, shape = parameter.route.path, parameter.shape
     rows = (
-        gradient if isinstance(gradient, SparseRows) else backend.rows(gradient)
+        gradient
+        if isinstance(gradient, SparseRows)
+        else primitives.rows(gradient)
     )
     if rows is None:
-        dense = backend.dense(gradient, parameter.compute_dtype)
+        dense = primitives.dense(gradient, parameter.compute_dtype)
         if not fits(tuple(dense.shape), shape):
             raise ValueError(
                 f"The gradient of '{path}' must have its shape, {shape}. "
                 f"Received: shape={tuple(dense.shape)}"
             )
         return ops.reshape(dense, shape)
-    indices = backend.indices(rows.indices)
-    values = backend.dense(rows.values, parameter.compute_dtype)
+    indices = primitives.indices(rows.indices)
+    values = primitives.dense(rows.values, parameter.compute_dtype)
     listed = tuple(indices.shape)
     if listed == (0,) and tuple(values.shape) == (0,):
         values = ops.reshape(values, (0, *shape[1:]))

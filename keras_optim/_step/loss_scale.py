@@ -6,7 +6,9 @@ from keras import ops
 
 from keras_optim._contracts.store import Store
 from keras_optim._tensors import cast
+from keras_optim._tensors import clip
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import where
 from keras_optim._types import Scalar
 from keras_optim._types import Variable
 
@@ -33,8 +35,8 @@ class LossScale:
         scale, streak = store.read(self.scale), store.read(self.streak)
         streak = streak + cast(ops.convert_to_tensor(counts), dtype_of(streak))
         grows = streak >= self.growth_steps
-        factor = ops.where(is_sound, ops.where(grows, 2.0, 1.0), 0.5)
-        store.write(self.scale, ops.clip(scale * factor, _SMALLEST, _LARGEST))
+        factor = where(is_sound, where(grows, 2.0, 1.0), 0.5)
+        store.write(self.scale, clip(scale * factor, _SMALLEST, _LARGEST))
         store.write(
             self.streak, streak * cast(is_sound & ~grows, dtype_of(streak))
         )

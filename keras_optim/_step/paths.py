@@ -8,13 +8,13 @@ from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
 from collections.abc import Sized
-from typing import TYPE_CHECKING
 from typing import TypeVar
 
 from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim._contracts.kernel import Gradients
+from keras_optim._contracts.primitives import Primitives
 from keras_optim._contracts.rule import OrthogonalRule
 from keras_optim._contracts.store import Store
 from keras_optim._linalg import newton_schulz
@@ -28,9 +28,6 @@ from keras_optim._step.measure import Measure
 from keras_optim._step.passes import Pass
 from keras_optim._types import Orthogonalize
 from keras_optim._types import Tensor
-
-if TYPE_CHECKING:
-    from keras_optim._step.backend import Backend
 
 Bind = Callable[[Pass, Sequence[Parameter]], list[Kernel]]
 _Made = TypeVar("_Made")
@@ -125,7 +122,7 @@ class Kernels:
     and rounds as the first one did.
 
     Attributes:
-        backend: The active one.
+        primitives: Those of the active backend.
         plan: The optimizer's.
         make_paths: Returns the list, fastest first.
         device: `"cpu"`, `"gpu"`, or another kind.
@@ -137,7 +134,7 @@ class Kernels:
         is_required: Whether to raise, rather than fall back to a slower path.
     """
 
-    backend: "Backend"
+    primitives: Primitives
     plan: Plan
     make_paths: Callable[["Kernels"], list[Path]]
     device: str = "cpu"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import keras
 
 from keras_optim import _checks as checks
-from keras_optim._step.backend import Function
 from keras_optim._step.paths import Registered
+from keras_optim._types import Function
 
 
 class _Registration(NamedTuple):

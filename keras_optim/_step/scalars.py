@@ -15,27 +15,33 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
 from keras_optim._step import clocks
 from keras_optim._step import decide
-from keras_optim._step.call import Call
+from keras_optim._step.call import Clipping
+from keras_optim._step.call import Opened
 from keras_optim._tensors import cast
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import times
+from keras_optim._tensors import where
 from keras_optim._types import Scalar
 from keras_optim._types import Tensor
 
 
-def by_weight(plan: Plan, call: Call) -> Callable[[Parameter], Scalars]:
+def by_weight(
+    plan: Plan, opened: Opened, clipping: Clipping | None = None
+) -> Callable[[Parameter], Scalars]:
     """A function that gives a weight's scalars. It works out each set once."""
     known: dict[Hashable, Scalars] = {}
 
     def scalars_of(parameter: Parameter) -> Scalars:
         if (rates := rates_of(parameter)) not in known:
-            known[rates] = _scalars(plan, call, parameter)
+            known[rates] = _scalars(plan, opened, clipping, parameter)
         return known[rates]
 
     return scalars_of
 
 
-def _scalars(plan: Plan, call: Call, parameter: Parameter) -> Scalars:
+def _scalars(
+    plan: Plan, opened: Opened, clipping: Clipping | None, parameter: Parameter
+) -> Scalars:
     dtype = parameter.compute_dtype
 
     def typed(value: Scalar | None) -> Scalar | None:
@@ -43,20 +49,22 @@ def _scalars(plan: Plan, call: Call, parameter: Parameter) -> Scalars:
             return value
         return cast(value, dtype)
 
-    hyper = {k: typed(x) for k, x in call.hypers[parameter.recipe.name].items()}
+    hyper = {
+        k: typed(x) for k, x in opened.hypers[parameter.recipe.name].items()
+    }
     momentum = None
     if plan.use_ema:
-        momentum = typed(call.values["ema_momentum"])
+        momentum = typed(opened.values["ema_momentum"])
         if plan.ema_start_step:
-            has_started = call.step > min(plan.ema_start_step, 2**31 - 1)
+            has_started = opened.step > min(plan.ema_start_step, 2**31 - 1)
             momentum = momentum * cast(has_started, dtype)
     return Scalars(
-        at_rates(hyper, plan, parameter, call.values),
-        typed(call.scale),
-        call.step,
-        typed(call.values.get("clipvalue")),
-        typed(call.clip_factor),
-        call.norm,
+        at_rates(hyper, plan, parameter, opened.values),
+        typed(opened.scale),
+        opened.step,
+        typed(opened.values.get("clipvalue")),
+        typed(clipping.factor) if clipping else None,
+        clipping.norm if clipping else None,
         momentum,
     )
 
@@ -75,16 +83,10 @@ def example(parameter: Parameter, plan: Plan) -> Scalars:
         hyper |= clocks.tick(recipe.rule, clock, hyper)
     if plan.clip:
         values[plan.clip] = half()
-    call = Call(
-        {},
-        values,
-        step=ops.ones((), "int32"),
-        scale=half(),
-        hypers={recipe.name: hyper},
-        norm=half(),
-        clip_factor=values.get("global_clipnorm"),
-    )
-    return _scalars(plan, call, parameter)
+    step = ops.ones((), "int32")
+    opened = Opened({}, values, step, step, half(), {recipe.name: hyper})
+    clipping = Clipping(half(), values.get("global_clipnorm"))
+    return _scalars(plan, opened, clipping, parameter)
 
 
 def of_groups(
@@ -100,7 +102,7 @@ def of_groups(
         if isinstance(own, float):
             default = own if own >= 0 else default
         else:
-            default = ops.where(own >= 0, own, default)
+            default = where(own >= 0, own, default)
     return default
 
 

@@ -3,21 +3,15 @@
 Shapes never depend on the indices' values, so all of this compiles.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from keras import ops
 
 from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.primitives import Primitives
 from keras_optim._tensors import cast
 from keras_optim._tensors import per_row
 from keras_optim._tensors import reduce_rows
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
-
-if TYPE_CHECKING:
-    from keras_optim._step.backend import Backend
 
 
 def in_range(gradient: SparseRows, count: int) -> Tensor:
@@ -25,34 +19,36 @@ def in_range(gradient: SparseRows, count: int) -> Tensor:
 
 
 def sanitize(
-    backend: Backend, gradient: SparseRows, count: int, dtype: str
+    primitives: Primitives, gradient: SparseRows, count: int, dtype: str
 ) -> SparseRows:
     """Pads to a length worth compiling for; `count` marks what to ignore."""
     indices = gradient.indices
     is_valid = (indices >= 0) & (indices < count)
     indices = ops.where(is_valid, cast(indices, "int32"), count)
-    return backend.pad(SparseRows(indices, cast(gradient.values, dtype)), count)
+    return primitives.pad(
+        SparseRows(indices, cast(gradient.values, dtype)), count
+    )
 
 
 def densify(
-    backend: Backend, gradient: SparseRows, count: int, lazy: bool
+    primitives: Primitives, gradient: SparseRows, count: int, lazy: bool
 ) -> Gradient:
     """The equal dense gradient of a sanitised one."""
     indices, values = gradient
     is_listed = indices < count
     indices = ops.minimum(indices, count - 1)
-    dense = backend.sum_rows(values, indices, count)
+    dense = primitives.sum_rows(values, indices, count)
     if not lazy:
         return Gradient(dense)
-    listings = backend.sum_rows(cast(is_listed, "int32"), indices, count)
+    listings = primitives.sum_rows(cast(is_listed, "int32"), indices, count)
     return Gradient(dense, listings > 0)
 
 
 def merge_duplicates(
-    backend: Backend, gradient: SparseRows, count: int
+    primitives: Primitives, gradient: SparseRows, count: int
 ) -> Gradient:
     """Adds up the rows of a sanitised gradient that share an index."""
-    if (merged := backend.merge_rows(gradient, count)) is not None:
+    if (merged := primitives.merge_rows(gradient, count)) is not None:
         return merged
     size = ops.shape(gradient.indices)[0]
     order = ops.argsort(gradient.indices)
@@ -61,10 +57,10 @@ def merge_duplicates(
     is_first = cast(indices != previous, "int32")
     place = cast(ops.cumsum(is_first), "int32") - 1
     values = ops.take(gradient.values, order, axis=0)
-    rows = backend.sum_rows(indices * is_first, place, size)
+    rows = primitives.sum_rows(indices * is_first, place, size)
     touched = (ops.arange(size, dtype="int32") <= place[-1]) & (rows < count)
     rows = ops.where(touched, rows, ops.minimum(rows[0], count - 1))
-    return Gradient(backend.sum_rows(values, place, size), touched, rows)
+    return Gradient(primitives.sum_rows(values, place, size), touched, rows)
 
 
 def with_touched(gradient: Gradient) -> Gradient:

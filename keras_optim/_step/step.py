@@ -27,6 +27,9 @@ from keras_optim._step import sparse
 from keras_optim._step.binding import Binding
 from keras_optim._step.binding import Gather
 from keras_optim._step.call import Call
+from keras_optim._step.call import Clipping
+from keras_optim._step.call import Decision
+from keras_optim._step.call import Opened
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.measure import NORMS
@@ -34,6 +37,7 @@ from keras_optim._step.paths import Kernels
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import times
+from keras_optim._tensors import where
 from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import State
@@ -81,25 +85,31 @@ class Step:
         ]
         if loss_scale:
             self.variables += [loss_scale.scale, loss_scale.streak]
-        self._for_all = Gather(kernels.backend, present, self.plan.parameters)
+        self._for_all = Gather(
+            kernels.primitives, present, self.plan.parameters
+        )
         self._in_order: dict[int, Gather] = {}
 
     def __call__(self, store: Store, call: Call) -> None:
-        call = self.open(store, call)
-        call = self.reduce(store, call)
-        call = self.decide(store, call)
-        call = self.accumulate(store, call)
+        opened, norms, decided = self.begin(store, call)
         store.when(
-            call.updates,
-            lambda: self.update(
-                store, self.clip(store, call), self.bound.updates
-            ),
+            decided.updates,
+            lambda: self.update(store, opened, norms, self.bound.updates),
             [self.plan.counters.gradient_norm, *self.stepped],
             is_usual=not (self.plan.accumulates or self.tables),
         )
-        self.close(store, call)
+        self.close(store, opened, decided)
 
-    def open(self, store: Store, call: Call) -> Call:
+    def begin(
+        self, store: Store, call: Call
+    ) -> tuple[Opened, Tensor, Decision]:
+        """Runs the phases that come before the update."""
+        opened = self.open(store, call)
+        norms = self.reduce(store, opened)
+        opened, decided = self.decide(store, call, opened, norms)
+        return self.accumulate(store, opened, decided), norms, decided
+
+    def open(self, store: Store, call: Call) -> Opened:
         """Works out the scalars and clocks, and merges duplicate rows."""
         plan, values = self.plan, dict(call.values)
         if plan.clip:
@@ -119,147 +129,165 @@ class Step:
             else g
             for i, g in call.gradients.items()
         }
-        return call._replace(
-            gradients=gradients,
-            values=values,
-            calls=calls,
-            step=step,
-            scale=scale,
-            hypers=self._ticked(store, values, store.scalar(step)),
-        )
+        hypers = self._ticked(store, values, store.scalar(step))
+        return Opened(gradients, values, calls, step, scale, hypers)
 
-    def reduce(self, store: Store, call: Call) -> Call:
+    def reduce(self, store: Store, opened: Opened) -> Tensor:
         """Takes each gradient's norm, which is finite if the gradient is."""
         bound = self.bound
-        norms = self._norms(store, call, bound.measures, bound.present)
-        return call._replace(norms=times(norms, abs(call.scale)))
+        norms = self._norms(store, opened, bound.measures, bound.present)
+        return times(norms, abs(opened.scale))
 
-    def decide(self, store: Store, call: Call) -> Call:
-        """Sets the flags that say what this call does."""
-        plan = self.plan
-        usable = self.limits.admit(call.norms, call.values.get(str(plan.clip)))
-        is_usable = self._keep_statistics(store, call.norms, usable)
+    def decide(
+        self, store: Store, call: Call, opened: Opened, norms: Tensor
+    ) -> tuple[Opened, Decision]:
+        """Works out the flags that say what this call does."""
+        plan, passes_over = self.plan, None
+        usable = self.limits.admit(norms, opened.values.get(str(plan.clip)))
+        is_usable = self._keep_statistics(store, norms, usable)
         if plan.skip_nonfinite or self.loss_scale:
-            named = (call.values, *call.hypers.values())
+            named = (opened.values, *opened.hypers.values())
             numbers = [x for own in named for x in own.values()]
             are_finite = limits.are_finite(store, numbers, plan.dtype)
             is_sound = is_usable & are_finite
             if self.is_scheduled and are_finite is not True:
                 passes_over = ~ops.convert_to_tensor(are_finite)
-                call = call._replace(passes_over=passes_over)
         else:
             is_sound = store.scalar(ops.convert_to_tensor(True))
-        call = decide.read(store, plan, decide.with_flags(plan, call, is_sound))
-        if call.has_bad_index is True:
+        flags = decide.decision(plan, call, opened.calls, is_sound, passes_over)
+        opened, decided, has_bad_index = decide.read(
+            store, plan, call, opened, flags
+        )
+        if has_bad_index is True:
             raise ValueError(self.bad_index_message)
         if self.loss_scale:
-            self.loss_scale.adjust(store, is_usable, call.counts)
-        return call
+            self.loss_scale.adjust(store, is_usable, decided.counts)
+        return opened, decided
 
-    def accumulate(self, store: Store, call: Call) -> Call:
+    def accumulate(
+        self, store: Store, opened: Opened, decided: Decision
+    ) -> Opened:
         """Adds a micro-batch to the sums. Their mean is then the gradient."""
         if not (count := self.plan.gradient_accumulation_steps):
-            return call
-        micro_batch = call._replace(step=call.calls)
-        self._run_if(call.counts, store, micro_batch, self.bound.accumulations)
+            return opened
+        micro_batch = opened._replace(step=opened.calls)
+        kernels = self.bound.accumulations
+        self._run_if(decided.counts, store, micro_batch, kernels)
         mean = ops.convert_to_tensor(1 / count, self.plan.dtype)
         sums = {p.index: Gradient() for p in self.clipped}
-        return call._replace(gradients=sums, scale=store.scalar(mean))
+        return opened._replace(gradients=sums, scale=store.scalar(mean))
 
-    def clip(self, store: Store, call: Call) -> Call:
-        """Adds the update's norm, and the factors of clipping by norm."""
-        plan, bound, norms = self.plan, self.bound, call.norms
+    def clip(
+        self, store: Store, opened: Opened, norms: Tensor
+    ) -> tuple[Opened, Clipping]:
+        """Works out the update's norm, and the factors of clipping by norm."""
+        plan, bound, weights = self.plan, self.bound, self.clipped
         if plan.accumulates:
-            sums = self._norms(store, call, bound.sum_measures, self.clipped)
-            norms = sums * call.scale
-        counted = [not p.is_overwritten for p in self.clipped]
+            sums = self._norms(store, opened, bound.sum_measures, weights)
+            norms = sums * opened.scale
+        counted = [not p.is_overwritten for p in weights]
         norms = _only(norms, counted)
         norm = limited = norm_ops.total(norms)
         if not plan.clips_by_norm:
-            return call._replace(norm=norm)
+            return opened, Clipping(norm, None)
         if bound.decay_measures:
             for i, p in enumerate(bound.absent, len(bound.present)):
                 counted[i] = counted[i] and accumulate.is_pending(store, p)
-            norms = self._norms(store, call, bound.decay_measures, self.clipped)
+            norms = self._norms(store, opened, bound.decay_measures, weights)
             norms = _only(norms, counted)
             limited = norm_ops.total(norms)
-        limit = call.values[str(plan.clip)]
+        limit = opened.values[str(plan.clip)]
         if plan.clip == "global_clipnorm":
             factor = store.scalar(clip.factors(limited, limit))
-            return call._replace(norm=norm, clip_factor=factor)
+            return opened, Clipping(norm, factor)
         factors = ops.unstack(clip.factors(norms, limit))
         gradients = {
-            p.index: call.gradients[p.index]._replace(clip_factor=factor)
-            for p, factor in zip(self.clipped, factors)
+            p.index: opened.gradients[p.index]._replace(clip_factor=factor)
+            for p, factor in zip(weights, factors)
         }
-        return call._replace(norm=norm, gradients=gradients)
+        return opened._replace(gradients=gradients), Clipping(norm, None)
 
     def update(
-        self, store: Store, call: Call, kernels: Sequence[Kernel]
+        self,
+        store: Store,
+        opened: Opened,
+        norms: Tensor,
+        kernels: Sequence[Kernel],
     ) -> None:
-        """Moves the weights of `kernels`, and stores the clocks."""
-        self._run(store, call, kernels)
+        """Clips, moves the weights of `kernels`, and stores the clocks."""
+        opened, clipping = self.clip(store, opened, norms)
+        self._run(store, opened, kernels, clipping)
         for parameter, late in self.bound.late_updates:
             store.when(
                 accumulate.is_pending(store, parameter),
-                functools.partial(self._run, store, call, late),
+                functools.partial(self._run, store, opened, late, clipping),
                 [parameter.weight, *parameter.state.values()],
             )
-        store.write(self.plan.counters.gradient_norm, call.norm)
+        store.write(self.plan.counters.gradient_norm, clipping.norm)
         for name, recipe in self.plan.recipes.items():
             for key, variable in recipe.clock.items():
-                store.write(variable, call.hypers[name][key])
+                store.write(variable, opened.hypers[name][key])
 
-    def close(self, store: Store, call: Call) -> None:
+    def close(self, store: Store, opened: Opened, decided: Decision) -> None:
         """Averages where that is due, and counts the call."""
-        self._run_if(call.averages, store, call, self.bound.averages)
-        self._run_if(call.overwrites, store, call, self.bound.overwrites)
-        calls, counters = call.calls, self.plan.counters
-        if call.counts is not True:
-            skipped = 1 - cast(ops.convert_to_tensor(call.counts), "int32")
+        self._run_if(decided.averages, store, opened, self.bound.averages)
+        self._run_if(decided.overwrites, store, opened, self.bound.overwrites)
+        calls, counters = opened.calls, self.plan.counters
+        if decided.counts is not True:
+            skipped = 1 - cast(ops.convert_to_tensor(decided.counts), "int32")
             store.add(counters.skipped_steps, skipped)
             calls = calls - cast(skipped, dtype_of(calls))
-        if call.passes_over is not None:
-            # Or the schedule would give that value for ever. A whole period
-            # keeps the count of pending micro-batches.
+        if decided.passes_over is not None and decided.passes_over is not False:
+            # Advance `iterations` although the step is skipped. Otherwise a
+            # schedule that is infinite at this step would skip every later one.
+            # Advancing by a whole update keeps the pending micro-batches.
             period = self.plan.gradient_accumulation_steps or 1
-            calls = calls + cast(call.passes_over, dtype_of(calls)) * period
+            passes_over = ops.convert_to_tensor(decided.passes_over)
+            calls = calls + cast(passes_over, dtype_of(calls)) * period
         store.write(counters.iterations, calls)
 
     def _run(
-        self, store: Store, call: Call, kernels: Sequence[Kernel]
+        self,
+        store: Store,
+        opened: Opened,
+        kernels: Sequence[Kernel],
+        clipping: Clipping | None = None,
     ) -> list[State]:
-        scalars_of = scalars.by_weight(self.plan, call)
+        scalars_of = scalars.by_weight(self.plan, opened, clipping)
         return [
-            kernel(store, call.gradients, scalars_of(kernel.parameters[0]))
+            kernel(store, opened.gradients, scalars_of(kernel.parameters[0]))
             for kernel in kernels
         ]
 
     def _run_if(
-        self, flag: Scalar, store: Store, call: Call, kernels: Sequence[Kernel]
+        self,
+        flag: Scalar,
+        store: Store,
+        opened: Opened,
+        kernels: Sequence[Kernel],
     ) -> None:
         if kernels:
-            run = functools.partial(self._run, store, call, kernels)
+            run = functools.partial(self._run, store, opened, kernels)
             store.when(flag, run, self.stepped)
 
     def _norms(
         self,
         store: Store,
-        call: Call,
+        opened: Opened,
         kernels: Sequence[Kernel],
         weights: Sequence[Parameter],
     ) -> Tensor:
         """What the kernels of a `Measure` find, in the order of `weights`."""
         if id(kernels) not in self._in_order:
             measured = [p for kernel in kernels for p in kernel.parameters]
-            gather = Gather(self.kernels.backend, measured, weights)
+            gather = Gather(self.kernels.primitives, measured, weights)
             self._in_order[id(kernels)] = gather
-        vectors = [result[NORMS] for result in self._run(store, call, kernels)]
+        vectors = [x[NORMS] for x in self._run(store, opened, kernels)]
         return self._in_order[id(kernels)](glue(vectors, axis=0))
 
     def _merged(self, parameter: Parameter, rows: SparseRows) -> Gradient:
-        backend, count = self.kernels.backend, parameter.shape[0]
-        merged = sparse.merge_duplicates(backend, rows, count)
+        primitives, count = self.kernels.primitives, parameter.shape[0]
+        merged = sparse.merge_duplicates(primitives, rows, count)
         if parameter.index in self.as_dense:
             return sparse.without_zero_rows(merged)
         return merged
@@ -296,4 +324,4 @@ def _only(norms: Tensor, counted: Sequence[Scalar]) -> Tensor:
     if all(flag is True for flag in counted):
         return norms
     flags = ops.stack([ops.convert_to_tensor(flag) for flag in counted])
-    return ops.where(flags, norms, 0.0)
+    return where(flags, norms, 0.0)

@@ -27,6 +27,7 @@ from keras_optim._tensors import cast
 from keras_optim._tensors import fits
 from keras_optim._tensors import is_exactly
 from keras_optim._tensors import shape_of
+from keras_optim._tensors import where
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
@@ -140,7 +141,7 @@ class Update(Pass):
         for name, format_ in self.slots.items():
             state[name] = format_.decode(stored, self.parameter.compute_dtype)
             if format_.slot.initial == "weight":
-                state[name] = ops.where(
+                state[name] = where(
                     stored[HAS_STARTED] > 0,
                     state[name],
                     formats.decode_weight(stored),
@@ -157,7 +158,7 @@ class Update(Pass):
             if self.plan.weight_decay_mode == "cautious":
                 # Signs, as the product of two small values may underflow.
                 agree = ops.sign(step) * ops.sign(weight) >= 0
-                decay = ops.where(agree, decay, 0.0)
+                decay = where(agree, decay, 0.0)
             step = step + decay
         return rule.project(weight - step, state, hyper, self.view_of(weight))
 

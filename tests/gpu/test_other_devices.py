@@ -140,7 +140,7 @@ def test_torch_s_tf32_is_off_inside_the_step_alone(name, switch):
 def test_tensorflow_s_tf32_does_not_reach_the_result(name, monkeypatch):
     import tensorflow as tf
 
-    from keras_optim._backends.tensorflow import backend
+    from keras_optim._backends.tensorflow import primitives
 
     def to_tf32(x):
         return tf.bitcast(tf.bitcast(x, tf.int32) & -(2**13), tf.float32)
@@ -151,5 +151,5 @@ def test_tensorflow_s_tf32_does_not_reach_the_result(name, monkeypatch):
     monkeypatch.setattr(tf.Tensor, "__matmul__", like_ampere)
     with pytest.raises(AssertionError):
         assert_right(name)
-    monkeypatch.setattr(backend, "_capabilities", lambda: [8])
+    monkeypatch.setattr(primitives, "capabilities", lambda: [8])
     assert_right(name)

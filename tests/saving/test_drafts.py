@@ -8,7 +8,7 @@ import pytest
 
 from keras_optim import save_checkpoint
 from keras_optim import save_weights
-from keras_optim._saving import atomic
+from keras_optim._addons.weight_files import atomic
 
 # It loads the one module by its path, as importing Keras takes seconds.
 WRITER = """

@@ -9,7 +9,7 @@ from safetensors import numpy as safetensors
 
 from keras_optim import load_weights
 from keras_optim import save_weights
-from keras_optim._saving import weight_files
+from keras_optim._addons.weight_files import safetensors_file as weight_files
 from tests.helpers import assert_same
 from tests.helpers import vectors
 

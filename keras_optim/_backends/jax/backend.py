@@ -8,21 +8,21 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends import hardware
+from keras_optim._backends.base import Backend
+from keras_optim._backends.base import Peek
+from keras_optim._backends.base import Run
 from keras_optim._backends.jax import meshes
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.lookups import JaxLookups
 from keras_optim._backends.jax.paths import paths
 from keras_optim._backends.jax.placement import ShardedPlacement
+from keras_optim._backends.jax.primitives import JaxPrimitives
 from keras_optim._backends.jax.store import JaxStore
-from keras_optim._backends.xla import pacing
+from keras_optim._compat import internals
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
 from keras_optim._step import interrupts
-from keras_optim._step.backend import Backend
-from keras_optim._step.backend import Peek
-from keras_optim._step.backend import Run
 from keras_optim._step.call import Call
 from keras_optim._step.step import Step
 from keras_optim._types import Tensor
@@ -30,6 +30,7 @@ from keras_optim._types import Variable
 
 
 class JaxBackend(Backend):
+    primitives = JaxPrimitives()
     lookups = JaxLookups
     fast_paths = staticmethod(paths)
 
@@ -116,9 +117,6 @@ class JaxBackend(Backend):
 
         return run
 
-    def once(self, x: Tensor) -> Tensor:
-        return pacing.once(x)
-
     def is_purged(self, variable: Variable) -> bool:
         value = internals.storage_of(variable)
         return value is None or value.is_deleted()
@@ -130,9 +128,6 @@ class JaxBackend(Backend):
 
     def is_tracing(self, variable: Variable) -> bool:
         return isinstance(variable.value, jax.core.Tracer)
-
-    def is_dense(self, gradient: Any) -> bool:
-        return isinstance(gradient, jax.Array)
 
     def _device_of(self, weight: Variable) -> Any:
         if self.is_readable(weight):

@@ -11,7 +11,7 @@ import keras
 from jax import numpy as jnp
 from jax.extend import core
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._contracts.lookups import Lookups
 from keras_optim._types import Shape
 from keras_optim._types import SparseRows

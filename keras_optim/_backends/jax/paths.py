@@ -15,12 +15,12 @@ from keras_optim._backends.xla.pacing import Pacing
 from keras_optim._backends.xla.traced import Traced
 from keras_optim._backends.xla.traced import XlaStacks
 from keras_optim._linalg import newton_schulz
-from keras_optim._step.backend import Function
+from keras_optim._step.orthogonal.path import OrthogonalKernel
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.paths import Registered
-from keras_optim._step.stacked import OrthogonalKernel
 from keras_optim._types import Coefficients
+from keras_optim._types import Function
 from keras_optim._types import Tensor
 
 

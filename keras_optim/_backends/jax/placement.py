@@ -6,7 +6,7 @@ import keras
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
 
-from keras_optim import _keras_internals as internals
+from keras_optim._compat import internals
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._tensors import shape_of

@@ -3,36 +3,37 @@
 import contextlib
 import functools
 from collections.abc import Container
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_optim._backends import hardware
+from keras_optim._backends.base import Backend
+from keras_optim._backends.base import Peek
+from keras_optim._backends.base import Run
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.tensorflow import sharing
+from keras_optim._backends.tensorflow.guard import TensorFlowGuard
 from keras_optim._backends.tensorflow.paths import TensorFlowTraced
 from keras_optim._backends.tensorflow.paths import paths
+from keras_optim._backends.tensorflow.primitives import TensorFlowPrimitives
+from keras_optim._backends.tensorflow.primitives import capabilities
 from keras_optim._backends.tensorflow.store import EveryCopyStore
 from keras_optim._backends.tensorflow.store import TensorFlowStore
-from keras_optim._backends.xla import pacing
 from keras_optim._contracts.store import Store
 from keras_optim._step import interrupts
-from keras_optim._step.backend import Backend
-from keras_optim._step.backend import Function
-from keras_optim._step.backend import Peek
-from keras_optim._step.backend import Run
 from keras_optim._step.call import Call
 from keras_optim._step.step import Step
+from keras_optim._types import Function
 from keras_optim._types import Scalar
-from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
 
 class TensorFlowBackend(Backend):
     is_stateless = False
-    rows_stand_for_dense = True
+    primitives = TensorFlowPrimitives()
+    guard = TensorFlowGuard()
     loading_methods = ("assign", "_restore_from_tensors")
     fast_paths = staticmethod(paths)
 
@@ -46,7 +47,7 @@ class TensorFlowBackend(Backend):
             return hardware.cpu_product_dtype()
         if device == "tpu":
             return "bfloat16"
-        return hardware.gpu_product_dtype(min(_capabilities(), default=0))
+        return hardware.gpu_product_dtype(min(capabilities(), default=0))
 
     def replicas(self, wrapper: Any) -> range | None:
         strategy = tf.distribute.get_strategy()
@@ -195,31 +196,6 @@ class TensorFlowBackend(Backend):
     ) -> tuple[dict[int, Any], Tensor | None]:
         return replicas.sum_gradients(gradients, skip, maxima)
 
-    def once(self, x: Tensor) -> Tensor:
-        return pacing.once(x)
-
-    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
-        if x.dtype != tf.float32 or not _uses_tf32():
-            return x @ y
-        # TF32 is switched for the whole process, and XLA looks at the switch
-        # when it compiles. Three such products give float32's precision.
-        (x, x_rest), (y, y_rest) = _split_for_tf32(x), _split_for_tf32(y)
-        return x @ y + (x @ y_rest + x_rest @ y)
-
-    def guard_traced_writes(self, variables: Sequence[Variable]) -> None:
-        # `fit` builds the optimizer after it has traced the forward pass. A
-        # variable's first read in the graph is its value before that pass.
-        graph, first_reads = tf.compat.v1.get_default_graph(), {}
-        if tf.executing_eagerly() or not variables:
-            return
-        handles = {id(inner): id(outer) for outer, inner in graph.captures}
-        for op in reversed(graph.get_operations()):
-            if op.type == "ReadVariableOp":
-                first_reads[handles.get(id(op.inputs[0]))] = op.outputs[0]
-        for copy in map(replicas.own_copy, variables):
-            if (old := first_reads.get(id(copy.handle))) is not None:
-                copy.assign(self.finite_or(copy.read_value(), old))
-
     def is_mutable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable)
 
@@ -236,38 +212,6 @@ class TensorFlowBackend(Backend):
         x = x if x.dtype == dtype else tf.cast(x, dtype)
         return x if x.shape.rank == 0 else tf.reshape(x, ())
 
-    def is_dense(self, gradient: Any) -> bool:
-        return isinstance(gradient, tf.Tensor)
-
-    def dense(self, gradient: Any, dtype: str) -> Tensor:
-        if not tf.is_tensor(gradient):
-            gradient = tf.convert_to_tensor(gradient, dtype_hint=dtype)
-        return super().dense(gradient, dtype)
-
-    def rows(self, gradient: Any) -> SparseRows | None:
-        if isinstance(gradient, tf.IndexedSlices):
-            return SparseRows(gradient.indices, gradient.values)
-        return None
-
-    def pad(self, gradient: SparseRows, filler: int) -> SparseRows:
-        # XLA compiles anew for each length, so allow only powers of two.
-        indices, values = gradient
-        size = (
-            tf.size(indices) if indices.shape[0] is None else indices.shape[0]
-        )
-        powers = tf.constant([2**k for k in range(31)])
-        missing = tf.reduce_min(tf.where(powers >= size, powers, 2**30)) - size
-        if isinstance(size, int):
-            missing = (1 << max(size - 1, 0).bit_length()) - size
-        padding = [[0, missing]] + [[0, 0]] * (len(values.shape) - 1)
-        return SparseRows(
-            tf.pad(indices, padding[:1], constant_values=filler),
-            tf.pad(values, padding),
-        )
-
-    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
-        return tf.math.unsorted_segment_sum(values, places, count)
-
 
 def _program(step: Step, store: TensorFlowStore) -> Run:
     path = step.kernels.last
@@ -276,24 +220,6 @@ def _program(step: Step, store: TensorFlowStore) -> Run:
     if sharing.shares_work(step):
         return sharing.SharedStep(step, store, path.compile)
     return path.compile(functools.partial(step, store))
-
-
-def _capabilities() -> list[int]:
-    """The major compute capability of each visible GPU."""
-    gpus = tf.config.get_visible_devices("GPU")
-    details = map(tf.config.experimental.get_device_details, gpus)
-    return [x.get("compute_capability", (0, 0))[0] for x in details]
-
-
-def _uses_tf32() -> bool:
-    is_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    return is_enabled and max(_capabilities(), default=0) >= 8
-
-
-def _split_for_tf32(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The leading 11 bits of each value, which TF32 keeps, and the rest."""
-    leading = tf.bitcast(tf.bitcast(x, tf.int32) & -(2**13), tf.float32)
-    return leading, x - leading
 
 
 BACKEND = TensorFlowBackend()

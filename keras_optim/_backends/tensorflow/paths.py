@@ -13,10 +13,10 @@ from keras_optim._backends.xla.pacing import Pacing
 from keras_optim._backends.xla.traced import Traced
 from keras_optim._backends.xla.traced import XlaStacks
 from keras_optim._linalg import newton_schulz
-from keras_optim._step.backend import Function
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._types import Coefficients
+from keras_optim._types import Function
 from keras_optim._types import Orthogonalize
 from keras_optim._types import Tensor
 
@@ -54,7 +54,7 @@ class TensorFlowStacks(XlaStacks):
             TensorFlowProducts if _may_use_xla() else newton_schulz.Products
         )(
             self.kernels.registered.symmetric_product,
-            self.kernels.backend.matmul,
+            self.kernels.primitives.matmul,
         )
         fast = functools.partial(newton_schulz.fast, products)
         return _with_xla(fast) if _may_use_xla() else fast

@@ -13,8 +13,10 @@ from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
 from keras_optim._step import scalars
 from keras_optim._step.call import Call
+from keras_optim._step.call import Decision
+from keras_optim._step.call import Opened
 from keras_optim._step.kernels import Kernel
-from keras_optim._step.stacked import OrthogonalKernel
+from keras_optim._step.orthogonal.path import OrthogonalKernel
 from keras_optim._step.step import Step
 from keras_optim._types import Shape
 from keras_optim._types import State
@@ -47,21 +49,20 @@ class SharedStep:
     def __call__(self, call: Call) -> None:
         context = tf.distribute.get_replica_context()
         replica = tf.convert_to_tensor(context.replica_id_in_sync_group)
-        call, shares = self.first_part(call, replica)
+        opened, decided, shares = self.first_part(call, replica)
         stacks = [
             context.all_reduce("SUM", share)
             if shape[0] < self.replicas
             else context.all_gather(share, axis=0)
             for share, shape in zip(shares, self.shapes)
         ]
-        self.second_part(call, stacks)
+        self.second_part(opened, decided, stacks)
 
     def _up_to_the_shares(
         self, call: Call, replica: Tensor
-    ) -> tuple[Call, list[Tensor]]:
+    ) -> tuple[Opened, Decision, list[Tensor]]:
         step, store = self.step, self.store
-        for phase in (step.open, step.reduce, step.decide, step.accumulate):
-            call = phase(store, call)
+        opened, norms, decided = step.begin(store, call)
         shares: list[Tensor] = []
 
         def keep(kernel: OrthogonalKernel, stack: Tensor) -> None:
@@ -76,14 +77,15 @@ class SharedStep:
 
         def work() -> list[Tensor]:
             with store.new_branch():
-                step.update(store, step.clip(store, call), kernels)
+                step.update(store, opened, norms, kernels)
             return shares
 
         def rest() -> list[Tensor]:
             shapes = map(self._share_shape, self.shapes)
             return [tf.zeros(shape, step.plan.dtype) for shape in shapes]
 
-        return call._replace(gradients={}), tf.cond(call.updates, work, rest)
+        own = tf.cond(decided.updates, work, rest)
+        return opened._replace(gradients={}), decided, own
 
     def _share(
         self, kernel: OrthogonalKernel, stack: Tensor, replica: Tensor
@@ -106,7 +108,9 @@ class SharedStep:
             return shape
         return math.ceil(shape[0] / self.replicas), *shape[1:]
 
-    def _from_the_stacks(self, call: Call, stacks: list[Tensor]) -> None:
+    def _from_the_stacks(
+        self, opened: Opened, decided: Decision, stacks: list[Tensor]
+    ) -> None:
         step, store = self.step, self.store
 
         def finish() -> None:
@@ -115,13 +119,13 @@ class SharedStep:
                 tf.reshape(stack[: shape[0]], shape)
                 for stack, shape in zip(stacks, self.shapes)
             )
-            scalars_of = scalars.by_weight(step.plan, call)
+            scalars_of = scalars.by_weight(step.plan, opened)
             for kernel in self.kernels:
                 done = [next(pending) for _ in kernel.stacks]
                 kernel.after(store, done, scalars_of(kernel.parameters[0]))
 
-        store.when(call.updates, finish, step.stepped)
-        step.close(store, call)
+        store.when(decided.updates, finish, step.stepped)
+        step.close(store, opened, decided)
 
 
 class _FirstHalf(Kernel):

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch import replicas
 from keras_optim._backends.torch.placement import Owner
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._backends.torch.store import TorchStore
+from keras_optim._compat import internals
 from keras_optim._step import interrupts
 from keras_optim._step.call import Call
 from keras_optim._step.step import Step

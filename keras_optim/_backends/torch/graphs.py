@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import torch
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch.eager import EagerStep
 from keras_optim._backends.torch.store import TorchStore
+from keras_optim._compat import internals
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._step.call import Call
 from keras_optim._step.step import Step

@@ -22,8 +22,8 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.kernels import PassKernel
 from keras_optim._step.measure import Measure
-from keras_optim._step.orthogonalize import After
-from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.orthogonal.passes import After
+from keras_optim._step.orthogonal.passes import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Kernels

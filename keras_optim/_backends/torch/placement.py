@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import distributed
 
-from keras_optim import _keras_internals as internals
 from keras_optim._backends.torch import replicas
 from keras_optim._backends.torch.replicas import Ranks
+from keras_optim._compat import internals
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan

@@ -246,7 +246,7 @@ class _SharedNorms(_Local):
     ) -> None:
         super().__init__(pass_, weights, path)
         measured = [p for kernel in self.kernels for p in kernel.parameters]
-        self.in_order = Gather(path.kernels.backend, measured, weights)
+        self.in_order = Gather(path.kernels.primitives, measured, weights)
         self.groups = path.groups(weights[0])
 
     def __call__(

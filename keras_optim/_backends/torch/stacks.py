@@ -13,10 +13,10 @@ from keras_optim._backends.torch import replicas
 from keras_optim._backends.torch.triton import proofs
 from keras_optim._linalg import newton_schulz
 from keras_optim._state.parameter import Parameter
+from keras_optim._step.orthogonal.path import OrthogonalKernel
+from keras_optim._step.orthogonal.path import Stacks
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Registered
-from keras_optim._step.stacked import OrthogonalKernel
-from keras_optim._step.stacked import Stacks
 from keras_optim._types import Coefficients
 from keras_optim._types import Tensor
 

@@ -12,17 +12,17 @@ from keras_optim._backends.xla import pacing
 from keras_optim._contracts.store import Store
 from keras_optim._linalg import norms
 from keras_optim._state.parameter import Parameter
-from keras_optim._step.backend import Function
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.kernels import PassKernel
+from keras_optim._step.orthogonal.path import Stacks
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Plain
-from keras_optim._step.stacked import Stacks
 from keras_optim._step.update import Update
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
+from keras_optim._types import Function
 from keras_optim._types import Tensor
 
 # Measured on a CPU: larger pools, or larger tensors, gain nothing.

@@ -13,8 +13,8 @@ from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.store import Store
 from keras_optim._state.parameter import Parameter
-from keras_optim._step.orthogonalize import Gains
-from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.orthogonal.passes import Gains
+from keras_optim._step.orthogonal.passes import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Unsuited
 from keras_optim._types import State

@@ -26,13 +26,13 @@ from keras_optim._state.bucket import rates_of
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.measure import Measure
+from keras_optim._step.orthogonal.path import OrthogonalKernel
+from keras_optim._step.orthogonal.path import is_orthogonal
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.paths import Unsuited
-from keras_optim._step.stacked import OrthogonalKernel
-from keras_optim._step.stacked import is_orthogonal
 from keras_optim._step.update import Update
 
 _MAX_TABLE_LENGTH = 2**16 - 1  # That of a grid's second axis.

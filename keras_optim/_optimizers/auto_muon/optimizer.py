@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from keras_optim import rules
-from keras_optim._optimizers import auto_sizes
+from keras_optim._optimizers.auto_muon import step_sizes
 from keras_optim._optimizers.muon import Muon
 from keras_optim.rules import Hyperparameter
 from keras_optim.rules import Hypers
@@ -297,7 +297,7 @@ class AutoMuon(rules.Optimizer):
             given if isinstance(given, bool) else "pretrained" in x.matches
             for x in weights
         ]
-        return auto_sizes.initial_state(weights, given == "auto", chosen)
+        return step_sizes.initial_state(weights, given == "auto", chosen)
 
     @classmethod
     def warning_for(

@@ -11,8 +11,8 @@ from keras_optim._contracts.view import cut
 from keras_optim._contracts.view import glue
 from keras_optim._linalg.newton_schulz import transpose
 from keras_optim._state.parameter import Parameter
-from keras_optim._step.strips import Strips
-from keras_optim._step.strips import strips_of
+from keras_optim._step.orthogonal.strips import Strips
+from keras_optim._step.orthogonal.strips import strips_of
 from keras_optim._tensors import shape_of
 from keras_optim._types import Shape
 from keras_optim._types import Tensor

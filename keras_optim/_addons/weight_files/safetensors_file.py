@@ -17,9 +17,9 @@ import numpy as np
 import safetensors
 
 from keras_optim import _checks as checks
+from keras_optim._addons.weight_files import atomic
 from keras_optim._compression import codec
 from keras_optim._compression.codes import LARGEST
-from keras_optim._saving import atomic
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy

@@ -1,59 +1,52 @@
-"""What the step needs from a backend, with defaults in `keras.ops`."""
+"""What an optimizer needs from a backend, with defaults in `keras.ops`."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from collections.abc import Container
-from collections.abc import Sequence
 from collections.abc import Sized
-from typing import TYPE_CHECKING
 from typing import Any
-from typing import TypeVar
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_optim._contracts.kernel import Gradient
+from keras_optim._backends.guard import Guard
 from keras_optim._contracts.lookups import Lookups
+from keras_optim._contracts.primitives import Primitives
 from keras_optim._contracts.store import Store
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
 from keras_optim._step.call import Call
+from keras_optim._step.orthogonal.path import Stacks
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.paths import Plain
 from keras_optim._step.paths import Registered
-from keras_optim._step.stacked import Stacks
-from keras_optim._tensors import dtype_of
+from keras_optim._step.step import Step
 from keras_optim._tensors import to_numpy
+from keras_optim._types import Function
 from keras_optim._types import Scalar
-from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
-if TYPE_CHECKING:
-    from keras_optim._step.step import Step
-
 Run = Callable[[Call], None]
-Function = TypeVar("Function", bound=Callable[..., Any])
 Peek = Callable[[Variable, int], tuple[int, int] | None]
 """Returns the tag of this or an earlier call, and the counter's value then."""
 
 
 class Backend:
-    """What `keras.ops` lacks, and how a step runs. This has no fast path."""
+    """Devices, variables, and how a step runs. This base has no fast path."""
 
     is_stateless = True
     """Whether `stateless_apply` works."""
 
+    primitives = Primitives()
+    guard = Guard()
     lookups = Lookups
 
     loading_methods: tuple[str, ...] = ("assign",)
     """Those of a variable through which checkpoints fill it."""
-
-    rows_stand_for_dense = False
-    """Whether its own sparse form is what other backends give as dense."""
 
     fast_paths: Callable[[Kernels], list[Path]] | None = None
     """Returns the paths for the device of these kernels, fastest first."""
@@ -70,7 +63,7 @@ class Backend:
         `registered` gives the user's primitives for a kind of device.
         """
         if not plan.parameters:  # A model may be loaded with all layers frozen.
-            return Kernels(self, plan, _plain_paths)
+            return Kernels(self.primitives, plan, _plain_paths)
         weight = plan.parameters[0].weight
         device = self.device(weight)
         if fast_path is True and self.fast_paths is None:
@@ -79,9 +72,9 @@ class Backend:
                 "backend. Use `fast_path='auto'`. Received: fast_path=True"
             )
         if not fast_path or self.fast_paths is None:
-            return Kernels(self, plan, _plain_paths, device)
+            return Kernels(self.primitives, plan, _plain_paths, device)
         return Kernels(
-            self,
+            self.primitives,
             plan,
             self.fast_paths,
             device,
@@ -93,7 +86,7 @@ class Backend:
             is_required=fast_path is True,
         )
 
-    def compile(self, step: "Step") -> Run:
+    def compile(self, step: Step) -> Run:
         """A function that runs `step` on the variables."""
         return functools.partial(step, self.store())
 
@@ -207,21 +200,6 @@ class Backend:
         """
         return gradients, skip
 
-    def finite_or(self, new: Tensor, old: Tensor) -> Tensor:
-        """The entries of `new` that are finite, and else those of `old`."""
-        return ops.where(ops.isfinite(new), new, ops.cast(old, new.dtype))
-
-    def assign_finite(self, variable: Variable, value: Tensor) -> Tensor:
-        """Keras's `assign`, for the entries that are finite."""
-        value = self.finite_or(value, variable.value)
-        return type(variable).assign(variable, value)
-
-    def guard_buffers(self, module: Any) -> None:
-        """Keeps the statistics inside a torch module finite."""
-
-    def guard_traced_writes(self, variables: Sequence[Variable]) -> None:
-        """Applies `finite_or` to writes that the present trace already has."""
-
     def is_mutable(self, tensor: Tensor) -> bool:
         return False
 
@@ -237,10 +215,6 @@ class Backend:
         """Whether a step on `variable` is being compiled, and not run."""
         return False
 
-    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
-        """A vector of the type of `like`, at no cost to a step."""
-        return np.array(numbers, dtype_of(like))
-
     def scalar(self, value: Any, dtype: str) -> Scalar:
         """A hyperparameter's value, from a number, tensor or variable."""
         x = ops.convert_to_tensor(value, dtype)
@@ -249,53 +223,6 @@ class Backend:
     def scheduled(self, schedule: Any, step: Variable) -> Any:
         """The value of a `LearningRateSchedule`."""
         return schedule(step)
-
-    def once(self, x: Tensor) -> Tensor:
-        """See `rules.once`."""
-        return x
-
-    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
-        """See `rules.matmul`."""
-        return x @ y
-
-    def is_dense(self, gradient: Any) -> bool:
-        return isinstance(gradient, np.ndarray)
-
-    def dense(self, gradient: Any, dtype: str) -> Tensor:
-        return ops.convert_to_tensor(gradient, dtype, sparse=False)
-
-    def rows(self, gradient: Any) -> SparseRows | None:
-        """The rows of a gradient in the backend's own sparse form, or None."""
-        return None
-
-    def indices(self, indices: Any) -> Tensor:
-        """A tensor in which no index has wrapped around."""
-        if ops.is_tensor(indices):
-            return indices
-        array = np.asarray(indices)
-        if array.dtype.kind in "iu" or not array.size:
-            array = np.clip(array.astype("int64"), -1, 2**31 - 1).astype(
-                "int32"
-            )
-        return ops.convert_to_tensor(array)
-
-    def pad(self, gradient: SparseRows, filler: int) -> SparseRows:
-        """Appends zero rows with the index `filler`, at least to length 1."""
-        indices, values = gradient
-        if indices.shape[0]:
-            return gradient
-        return SparseRows(
-            ops.full((1,), filler, "int32"),
-            ops.zeros((1, *values.shape[1:]), dtype_of(values)),
-        )
-
-    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
-        """Exactly the distinct rows, where shapes may depend on values."""
-        return None
-
-    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
-        """Adds each row of `values` into its place among `count` rows."""
-        return ops.segment_sum(values, places, count)
 
 
 def _plain_paths(kernels: Kernels) -> list[Path]:

@@ -12,12 +12,12 @@ from keras_optim._state.bucket import by_view
 from keras_optim._state.bucket import chunked
 from keras_optim._state.bucket import grouped
 from keras_optim._state.parameter import Parameter
-from keras_optim._step import stacks
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.kernels import PassKernel
-from keras_optim._step.orthogonalize import After
-from keras_optim._step.orthogonalize import Before
-from keras_optim._step.orthogonalize import block_key
+from keras_optim._step.orthogonal import stacks
+from keras_optim._step.orthogonal.passes import After
+from keras_optim._step.orthogonal.passes import Before
+from keras_optim._step.orthogonal.passes import block_key
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Path
@@ -169,7 +169,7 @@ class Stacks(Path):
     def iterate(
         self, stack: Tensor, coefficients: Coefficients, dtype: str
     ) -> Tensor:
-        products = newton_schulz.Products(None, self.kernels.backend.matmul)
+        products = newton_schulz.Products(None, self.kernels.primitives.matmul)
         return newton_schulz.plain(products, stack, coefficients, dtype)
 
     def _chunks(self, weights: Sequence[Parameter]) -> list[list[Parameter]]:

@@ -7,8 +7,8 @@ import tempfile
 import keras
 
 from keras_optim import _checks as checks
+from keras_optim._addons.weight_files import atomic
 from keras_optim._backends import BACKEND
-from keras_optim._saving import atomic
 
 
 def save_checkpoint(model: keras.Model, path: str | os.PathLike[str]) -> None:

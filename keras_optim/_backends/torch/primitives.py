@@ -1,0 +1,75 @@
+"""torch's operations on tensors."""
+
+import functools
+from typing import Any
+
+import keras
+import torch
+
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.primitives import Primitives
+from keras_optim._types import SparseRows
+from keras_optim._types import Tensor
+
+
+class TorchPrimitives(Primitives):
+    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
+        return _constants(numbers, like.dtype, like.device)
+
+    def is_dense(self, gradient: Any) -> bool:
+        return (
+            isinstance(gradient, torch.Tensor)
+            and gradient.layout is torch.strided
+            and not gradient._is_zerotensor()
+        )
+
+    def dense(self, gradient: Any, dtype: str) -> Tensor:
+        if isinstance(gradient, torch.Tensor):
+            # Autograd's ZeroTensor has no memory for a kernel to read.
+            is_zero = gradient._is_zerotensor()
+            gradient = (
+                torch.zeros_like(gradient) if is_zero else gradient.to_dense()
+            )
+        return super().dense(gradient, dtype)
+
+    def rows(self, gradient: Any) -> SparseRows | None:
+        if not isinstance(gradient, torch.Tensor) or not gradient.is_sparse:
+            return None
+        indices, values = gradient._indices(), gradient._values()
+        if gradient.sparse_dim() == 1:
+            return SparseRows(indices[0], values)
+        # Single entries are listed. Make each a row of its own.
+        rows = values.new_zeros((indices.shape[1], *gradient.shape[1:]))
+        places = torch.arange(indices.shape[1], device=indices.device)
+        rows[(places, *indices[1:])] = values
+        return SparseRows(indices[0], rows)
+
+    def indices(self, indices: Any) -> Tensor:
+        indices = super().indices(indices)
+        if indices.dtype == torch.int64:
+            # Some versions of Keras narrow to int32, which would wrap.
+            indices = indices.clamp(-1, 2**31 - 1).int()
+        return keras.ops.convert_to_tensor(indices)
+
+    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
+        indices, values = gradient
+        if not indices.is_cpu:  # The count of distinct rows would mean a wait.
+            return None
+        rows, places = torch.unique(indices, return_inverse=True)
+        if not 0 <= rows[0] <= rows[-1] < count:
+            return None
+        return Gradient(
+            self.sum_rows(values, places, len(rows)), None, rows.long()
+        )
+
+    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
+        total = values.new_zeros((count, *values.shape[1:]))
+        # On each device, the form that adds in a fixed order.
+        if values.is_cpu:
+            return total.index_add_(0, places, values)
+        return total.index_put_((places.long(),), values, accumulate=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _constants(numbers: tuple[float, ...], dtype: Any, device: Any) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)

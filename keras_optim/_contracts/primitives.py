@@ -1,0 +1,69 @@
+"""Operations on tensors whose best form depends on the backend."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_optim._contracts.kernel import Gradient
+from keras_optim._tensors import dtype_of
+from keras_optim._types import SparseRows
+from keras_optim._types import Tensor
+
+
+class Primitives:
+    """The defaults, in `keras.ops`. Each backend has a subclass."""
+
+    rows_stand_for_dense = False
+    """Whether lookups give sparse gradients where other backends give dense."""
+
+    def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
+        """A vector of the type of `like`, at no cost to a step."""
+        return np.array(numbers, dtype_of(like))
+
+    def once(self, x: Tensor) -> Tensor:
+        """See `rules.once`."""
+        return x
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """See `rules.matmul`."""
+        return x @ y
+
+    def is_dense(self, gradient: Any) -> bool:
+        return isinstance(gradient, np.ndarray)
+
+    def dense(self, gradient: Any, dtype: str) -> Tensor:
+        return ops.convert_to_tensor(gradient, dtype, sparse=False)
+
+    def rows(self, gradient: Any) -> SparseRows | None:
+        """The rows of a gradient in the backend's own sparse form, or None."""
+        return None
+
+    def indices(self, indices: Any) -> Tensor:
+        """A tensor in which no index has wrapped around."""
+        if ops.is_tensor(indices):
+            return indices
+        array = np.asarray(indices)
+        if array.dtype.kind in "iu" or not array.size:
+            array = np.clip(array.astype("int64"), -1, 2**31 - 1).astype(
+                "int32"
+            )
+        return ops.convert_to_tensor(array)
+
+    def pad(self, gradient: SparseRows, filler: int) -> SparseRows:
+        """Appends zero rows with the index `filler`, at least to length 1."""
+        indices, values = gradient
+        if indices.shape[0]:
+            return gradient
+        return SparseRows(
+            ops.full((1,), filler, "int32"),
+            ops.zeros((1, *values.shape[1:]), dtype_of(values)),
+        )
+
+    def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
+        """Exactly the distinct rows, where shapes may depend on values."""
+        return None
+
+    def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
+        """Adds each row of `values` into its place among `count` rows."""
+        return ops.segment_sum(values, places, count)

@@ -1,0 +1,1 @@
+"""How an `OrthogonalRule` runs: its passes, its stacks and their strips."""
