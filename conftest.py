@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 
 from tests import overheads  # noqa: F401
@@ -39,11 +38,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [x for x in items if x not in dropped]
 
 
-def pytest_sessionfinish():
-    if keras.backend.backend() == "torch":
-        gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
-
-
 @pytest.fixture(autouse=True, scope="session")
 def one_mlir_context():
     """JAX spends a fifth of the tests' time on a new one for each program."""
@@ -69,9 +63,6 @@ def cached_eager_kernels():
 def fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
-    # Compiled functions pile up, and every collection would walk them again.
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])

@@ -37,5 +37,6 @@ nav:
   - speed.md
   - your-own-optimizer.md
   - migrating.md
+  - boundary.md
   - reference.md
   - api.md

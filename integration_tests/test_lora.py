@@ -20,7 +20,7 @@ X = np.arange(12).reshape(4, 3) % 5
 
 @keras.saving.register_keras_serializable("tests")
 class Adapted(keras.Model):
-    """Keras loads its optimizer before its layers, as it goes by name."""
+    """Keras goes by name, so it loads `optimizer` before `stack`."""
 
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -104,3 +104,17 @@ def test_a_frozen_first_factor_is_drawn_anew_too(tmp_path):
     model.compile(SGD(0.1), "mse", jit_compile=False)
     fit(model, X, Y)
     assert np.abs(kernels(model)[-1] - before).max() > 1e-5
+
+
+def test_the_adapters_learn_after_a_load_within_fit(tmp_path):
+    """`BackupAndRestore` loads so, after `fit` has set up its step."""
+    model, path = adapted(SGD(0.1)), tmp_path / "m.weights.h5"
+    fit(model, X, Y)
+    model.save_weights(path)
+    saved = kernels(model)
+    restore = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: model.load_weights(path)
+    )
+    model.fit(X, Y, epochs=2, callbacks=[restore], verbose=0)
+    for new, old in zip(kernels(model), saved):
+        assert np.abs(new - old).max() > 1e-5

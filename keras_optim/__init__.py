@@ -9,6 +9,7 @@ from keras_optim import callbacks
 from keras_optim import rules
 from keras_optim import schedules
 from keras_optim import sfp
+from keras_optim._addons import model_hooks as _model_hooks
 from keras_optim._addons.sparse_fit import use_sparse_gradients
 from keras_optim._addons.weight_files.safetensors_file import load_weights
 from keras_optim._addons.weight_files.safetensors_file import save_weights
@@ -38,6 +39,8 @@ from keras_optim._step.registry import register_fast_path
 from keras_optim._types import SparseRows
 
 __version__ = "0.1.0"
+
+_model_hooks.install()
 
 __all__ = [
     "Adadelta",

@@ -18,11 +18,19 @@ Check: TypeAlias = Callable[[str, Any], Any]
 _REGEX_SIGNS = re.compile(r"[\^$+()|\\{}]|\.[*?]")
 
 
+class InvalidArgument(ValueError):
+    """`allowed` describes all that the argument takes."""
+
+    allowed = ""
+
+
 def invalid(name: str, allowed: str, value: Any) -> ValueError:
     """Returns the error for an argument that is not what is `allowed`."""
-    return ValueError(
+    error = InvalidArgument(
         f"Argument `{name}` must be {allowed}. Received: {name}={value!r}"
     )
+    error.allowed = allowed
+    return error
 
 
 def is_number(value: Any) -> bool:
@@ -71,7 +79,8 @@ def integer(minimum: int, maximum: float = math.inf) -> Check:
     allowed += f" and <= {maximum}" * (maximum < math.inf)
 
     def check(name: str, value: Any) -> int:
-        if is_integer(value) and minimum <= value <= maximum:
+        # A count is often written as 1e4, or worked out by a division.
+        if is_number(value) and minimum <= value <= maximum and not value % 1:
             return int(value)
         raise invalid(name, allowed, value)
 
@@ -98,8 +107,21 @@ def one_of(*choices: Any) -> Check:
     return check
 
 
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+def optional(check: Check, *words: str) -> Check:
+    """Accepts None and each of `words`, beside what `check` accepts."""
+
+    def either(name: str, value: Any) -> Any:
+        if value is None or (isinstance(value, str) and value in words):
+            return value
+        try:
+            return check(name, value)
+        except InvalidArgument as error:
+            others = " or ".join([*map(repr, words), "None"])
+            raise invalid(
+                name, f"{error.allowed}, or {others}", value
+            ) from None
+
+    return either
 
 
 def count_or_off(minimum: int, maximum: float = math.inf) -> Check:

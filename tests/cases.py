@@ -84,7 +84,7 @@ CASES = {
     "AutoMuon": Case(
         auto_muon,
         [{"strip_width": 3}, {"total_steps": 4}],
-        rate=32.0,
+        rate=0.032,
         exact={"ns_dtype": "float32"},
     ),
     # Only the eigenvectors of a factor of full rank are defined.

@@ -90,7 +90,7 @@ class Run:
 
     def snapshot(self):
         """The bytes of the weights and all state but what tells of skips."""
-        everything = self.variables + self.optimizer.variables[:-2]
+        everything = self.variables + state_of(self.optimizer)
         skips = self.optimizer.skipped_steps
         return [array(v).tobytes() for v in everything if v is not skips]
 
@@ -152,6 +152,16 @@ class Run:
                 variable.assign(value)
 
         return step
+
+
+def state_of(optimizer):
+    """Its variables, without what the step only notes of each call."""
+    notes = ("gradient_norms", "nonfinite_steps", "next_iteration")
+    return [
+        v
+        for v in optimizer.variables
+        if v.name not in (*notes, "weight_samples")
+    ]
 
 
 def relative_error(actual, expected):

@@ -1,7 +1,6 @@
 """`rules.check`: what every optimizer must do, tried on small weights."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from keras_optim import _checks as checks
 from keras_optim._base.optimizer import Optimizer
 from keras_optim._contracts.rule import RULES
 from keras_optim._contracts.rule import OrthogonalRule
-from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import to_numpy
 
 _SHAPES = {
@@ -65,9 +63,7 @@ def check(optimizer: type[Optimizer], **arguments: Any) -> None:
     failures = []
     for name, trial in trials.items():
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Low-bit state does not suit")
-                trial()
+            trial()
         except Exception as error:  # A user's rule may fail in any way.
             failures.append((f"- {name}: {error}", error))
     if failures:
@@ -102,12 +98,11 @@ class _Run:
         return [x - start for x, start in zip(self.values(), self.starts)]
 
     def all_but_skips(self) -> list[np.ndarray]:
-        counter = self.optimizer.skipped_steps
-        state = [
-            v
-            for v in self.optimizer.variables[: -len(Statistics._fields)]
-            if v is not counter
-        ]
+        plan = self.optimizer._handle().plan
+        assert plan is not None
+        notes = (plan.counters.skipped_steps, *plan.statistics, *plan.tracking)
+        left_out = set(map(id, notes))
+        state = [v for v in self.optimizer.variables if id(v) not in left_out]
         return self.values() + [to_numpy(v).copy() for v in state]
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from keras_optim import _checks as checks
 from keras_optim._addons import finding
 from keras_optim._addons import plots
-from keras_optim._addons.wrapper import LossScaleOptimizer
+from keras_optim._addons.wrapper import is_part_of_the_step
+from keras_optim._backends import BACKEND
 from keras_optim._base import diagnosis
 from keras_optim._base.handle import Handle
 from keras_optim._base.optimizer import Optimizer
@@ -94,7 +95,7 @@ class OptimizerMonitor(keras.callbacks.Callback):
         self._batch = -1
         if self.per_layer:
             self._before = {
-                id(w): np.array(to_numpy(w))
+                id(w): np.array(BACKEND.to_host(w))
                 for w in self.model.trainable_variables
             }
 
@@ -147,7 +148,7 @@ class OptimizerMonitor(keras.callbacks.Callback):
         ]
         paths, logs = _distinct([p.route.path for p, _ in weights]), {}
         for path, (parameter, norm) in zip(paths, weights):
-            now = to_numpy(parameter.weight).astype("float64")
+            now = BACKEND.to_host(parameter.weight).astype("float64")
             before = self._before.get(id(parameter.weight), now)
             # A weight that starts at 0 is measured against where it ends.
             size = diagnosis.norm_of(before) or diagnosis.norm_of(now) or 1
@@ -185,7 +186,8 @@ class _Watch:
         self.wrapper = wrappers[0] if wrappers else None
         self.is_scaled = self.wrapper is not None
         self.wrapper_skips = self.is_scaled and not (
-            isinstance(self.wrapper, LossScaleOptimizer)
+            self.wrapper is not None
+            and is_part_of_the_step(self.wrapper)
             and self.wrapper.inner_optimizer is optimizer
         )
         self.streak, self.has_warned = 0, False

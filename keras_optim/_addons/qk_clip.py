@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
+from keras_optim._compat import hooks
 from keras_optim._compat import internals
 from keras_optim._tensors import cast
 from keras_optim._tensors import compute_dtype_of
@@ -75,10 +76,10 @@ class QKClip(keras.callbacks.Callback):
 
     def _clip(self) -> None:
         x = keras.tree.map_structure(ops.convert_to_tensor, self.x)
-        with contextlib.ExitStack() as hooks:
+        with contextlib.ExitStack() as stack:
             for layer in self._layers():
                 adjust = functools.partial(self._adjust, layer)
-                hooks.enter_context(internals.watching_attention(layer, adjust))
+                stack.enter_context(hooks.watching_attention(layer, adjust))
             self.model(x, training=False)
 
     def _adjust(

@@ -9,9 +9,10 @@ import keras
 from keras import ops
 
 from keras_optim import _checks as checks
-from keras_optim._addons.wrapper import LossScaleOptimizer
+from keras_optim._addons.wrapper import is_part_of_the_step
 from keras_optim._backends import BACKEND
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._compat import hooks
 from keras_optim._compat import internals
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._types import Variable
@@ -19,6 +20,10 @@ from keras_optim._types import Variable
 _DENSE = (
     "the model uses it other than by a lookup, or looks it up inside a loop, "
     "or has a `train_step` of its own"
+)
+_NNX = (
+    "Keras is in NNX mode, in which `fit` offers no way to take the gradient "
+    "of a table's rows alone"
 )
 
 
@@ -65,7 +70,7 @@ def use_sparse_gradients(model: keras.Model, layers: Any = None) -> None:
     for layer, use in uses.items():
         if use:
             _stays_dense(layer, use, is_named=layers is not None)
-    internals.patch_embedding_call(_lookup)
+    hooks.patch_embedding_call(_lookup)
     tables = vars(model).get("_keras_optim_tables") or _Tables(model)
     tables.add(
         [layer for layer, use in uses.items() if not use], layers is not None
@@ -82,7 +87,7 @@ class _Tables:
         self.lookups = BACKEND.lookups(model, self.variables)
         self.keras_make_train_function = model.make_train_function
         internals.shadow(model, "_keras_optim_tables", self)
-        internals.patch_train_function(model, self.make_train_function)
+        hooks.patch_train_function(model, self.make_train_function)
 
     def add(self, layers: Sequence[keras.Layer], is_named: bool) -> None:
         for layer in layers:
@@ -120,10 +125,7 @@ class _Tables:
         return all(
             isinstance(x, Optimizer)
             or hasattr(x, "optimizers")
-            or (
-                isinstance(x, LossScaleOptimizer)
-                and isinstance(x.inner_optimizer, Optimizer)
-            )
+            or is_part_of_the_step(x)
             for x in everything
         )
 
@@ -135,6 +137,7 @@ class _Tables:
 
 def _other_use(layer: keras.Layer) -> str | None:
     uses = {
+        _NNX: keras.config.is_nnx_enabled(),
         "it has a regularizer": layer.embeddings_regularizer,
         "it has a constraint": layer.embeddings_constraint,
         "it has LoRA factors": layer.lora_enabled,

@@ -9,7 +9,6 @@ from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
 from keras_optim._base import calls
 from keras_optim._base.optimizer import Optimizer
-from keras_optim._compat import internals
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -21,8 +20,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     Around one of this package's optimizers, that optimizer unscales and checks
     the gradients once, after the sum over replicas, and counts the skips in its
-    `skipped_steps`. `skip=` and sparse gradients pass. Around any other, this
-    is Keras's class. Under `mixed_float16`, `compile` adds it by itself.
+    `skipped_steps`. `skip=` and sparse gradients pass. Around any other, and
+    around a subclass that overrides `apply`, this is Keras's class. Under
+    `mixed_float16`, `compile` adds it by itself.
 
     Args:
         inner_optimizer: The optimizer that takes the steps.
@@ -86,7 +86,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         loss_scale = LossScale(
             self.dynamic_scale, self.step_counter, self.dynamic_growth_steps
         )
-        inner.apply_scaled(grads, weights, skip, loss_scale)
+        inner.step(grads, weights, skip, loss_scale)
 
     def stateless_apply(
         self,
@@ -102,8 +102,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             return super().stateless_apply(*arguments)
         if not BACKEND.is_stateless:  # Keras's own error says what to use.
             return self.inner_optimizer.stateless_apply(*arguments)
-        plan = self.inner_optimizer._handle().plan
-        return calls.stateless_apply(self, plan, *arguments, skip)
+        owner = self.inner_optimizer._handle()
+        return calls.stateless_apply(self, owner, *arguments, skip)
 
     def exclude_from_weight_decay(
         self, var_list: Any = None, var_names: Any = None
@@ -112,12 +112,23 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def _wraps_ours(self, skip: Any) -> bool:
-        is_ours = isinstance(self.inner_optimizer, Optimizer)
-        if skip is not None and not is_ours:
+        is_fused = is_part_of_the_step(self)
+        if skip is not None and not is_fused:
             raise checks.invalid(
-                "skip", "None around another package's optimizer", skip
+                "skip",
+                "None around another package's optimizer, or an `apply` that "
+                "is overridden",
+                skip,
             )
-        return is_ours
+        return is_fused
 
 
-internals.patch_wrapper_class(LossScaleOptimizer, Optimizer)
+def is_part_of_the_step(wrapper: Any) -> bool:
+    """Whether this wrapper leaves unscaling and skipping to the inner step.
+
+    An overridden `apply` has to see gradients that are unscaled already.
+    """
+    return (
+        isinstance(wrapper, LossScaleOptimizer)
+        and type(wrapper.inner_optimizer).apply is Optimizer.apply
+    )

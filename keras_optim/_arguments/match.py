@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from keras_optim import _checks as checks
 from keras_optim._arguments.arguments import Option
 from keras_optim._routing.selection import Selection
 
@@ -22,11 +23,19 @@ class Match(Option):
     def __init__(self, words: Sequence[str] = (), default: Any = None) -> None:
         super().__init__(default=default)
         self.words = words
+        self.allowed = (
+            f"{''.join(f'{x!r}, ' for x in words)}True, False, or a selection "
+            "of weights: a pattern, variable, layer or predicate, or a list of "
+            "them"
+        )
 
     def convert(self, value: Any) -> Any:
         if self._is_plain(value) or isinstance(value, Selection):
             return value
-        selection = Selection.of(self.name, value)
+        try:
+            selection = Selection.of(self.name, value)
+        except ValueError:
+            raise checks.invalid(self.name, self.allowed, value) from None
         return selection if selection.objects else list(selection.patterns)
 
     def selection(self, value: Any) -> Selection | None:

@@ -30,7 +30,9 @@ _STORAGE = ("state_dtype", "weight_rounding")
 class OptimizerClass(Protocol):
     """What recipes read from an optimizer's class. `Optimizer` describes it."""
 
+    _rule_name: ClassVar[str]
     _shared_arguments: ClassVar[frozenset[str]]
+    fallback_rule: ClassVar[str]
     non_rule_arguments: ClassVar[Sequence[str]]
     has_relative_rates: ClassVar[bool]
 
@@ -40,6 +42,12 @@ class OptimizerClass(Protocol):
 
 OPTIMIZERS: dict[str, type[OptimizerClass]] = {}
 """The class behind each name that `Group(rule=...)` takes."""
+
+
+def rule_names(cls: type[OptimizerClass], settings: Settings) -> list[str]:
+    """The rules that an optimizer's weights may get, with its own first."""
+    named = [g.rule for g in settings.options["groups"] if g.rule]
+    return [cls._rule_name, cls.fallback_rule, *named]
 
 
 def arguments_of(rule: str) -> dict[str, Argument]:
@@ -140,7 +148,7 @@ def _resolve(
     for place in route.option_groups:
         given |= settings.options["groups"][place].options
     own, inherited = {}, {}
-    # A multiplier means nothing as a rate, nor a rate as a multiplier.
+    # A rate that scales a rule's own steps means something else to other rules.
     is_relative = OPTIMIZERS.get(route.rule, cls).has_relative_rates
     has_same_units = is_relative == cls.has_relative_rates
     for name, argument in arguments_of(route.rule).items():
@@ -153,10 +161,6 @@ def _resolve(
             own[name] = _converted(argument, given[name])
         elif is_alike and (has_same_units or name not in _RATES):
             inherited[name] = alias
-        elif name == "weight_decay" and is_relative:
-            # Where the decay goes into the gradient, it multiplies nothing.
-            is_on = settings.options["weight_decay_mode"] == "decoupled"
-            own[name] = _converted(argument, argument.default if is_on else 0)
         else:
             own[name] = _converted(argument, _default(route.rule, argument))
     return own, inherited

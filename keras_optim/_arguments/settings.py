@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from keras import ops
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
 from keras_optim._compat.internals import KerasOptimizer
+from keras_optim._state.tracking import untracked
 from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
 from keras_optim._types import Scalar
@@ -82,14 +84,21 @@ class HyperValue:
             self.write(value)
         self.given = value
 
-    def materialize(self, optimizer: KerasOptimizer, dtype: str) -> None:
-        """Gives a number its variable, among the optimizer's variables."""
-        if self.is_adopted:
+    def materialize(
+        self, optimizer: KerasOptimizer, dtype: str, goes_last: bool = False
+    ) -> None:
+        """Gives a number its variable. Keras tracks it unless it goes last."""
+        name = self.argument.name
+        if self.is_adopted and not goes_last:
             optimizer._own(self.variable)
         elif self.variable is None and not self.is_function:
-            self.variable = optimizer.add_variable(
-                (), dtype=dtype, name=self.argument.name
-            )
+            if goes_last:
+                with keras.name_scope(optimizer.name, caller=optimizer):
+                    self.variable = untracked(name, (), dtype)
+            else:
+                self.variable = optimizer.add_variable(
+                    (), dtype=dtype, name=name
+                )
             with BACKEND.eagerly():
                 self.write(self.given)
 
@@ -178,12 +187,24 @@ class Settings:
         self.undo_zeroing()
         return self.hypers[name].current()
 
-    def materialize(self, optimizer: KerasOptimizer, dtype: str) -> None:
-        """Gives each number its variable, and pins unused features off."""
+    def materialize(
+        self, optimizer: KerasOptimizer, dtype: str, last: Mapping[str, str]
+    ) -> list[Variable]:
+        """Gives each number its variable, and pins unused features off.
+
+        `last` maps each hyperparameter whose variable goes at the end of
+        `optimizer.variables` to the one that takes its place in the order. The
+        variables that go at the end are returned.
+        """
+        for name in last:
+            self.hypers[name].materialize(optimizer, dtype, goes_last=True)
         for name, hyper in self.hypers.items():
-            hyper.materialize(optimizer, dtype)
+            if (placed := last.get(name, name)) not in last:
+                self.hypers[placed].materialize(optimizer, dtype)
             if hyper.argument.switch and name not in CLIPS:
                 hyper.is_pinned_off |= hyper.is_off
+        variables = (self.hypers[name].variable for name in last)
+        return [variable for variable in variables if variable is not None]
 
     def evaluate(self, step: Variable, dtype: str) -> dict[str, Scalar]:
         """Each hyperparameter's value for the next step."""
@@ -262,12 +283,8 @@ def too_late(name: str, why: str, value: Any) -> ValueError:
     )
 
 
-class ScheduleError(TypeError, ValueError):
-    """A `TypeError` as in Keras; a `ValueError` as other refused values."""
-
-
-def not_assignable(name: str, value: Any) -> ScheduleError:
-    return ScheduleError(
+def not_assignable(name: str, value: Any) -> TypeError:
+    return TypeError(
         f"`{name}` is a schedule or a callable, so it cannot be assigned. To "
         "use `ReduceLROnPlateau` or `LearningRateScheduler`, create the "
         f"optimizer with a number. Received: {name}={value!r}"

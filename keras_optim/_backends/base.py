@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from collections.abc import Container
+from collections.abc import Sequence
 from collections.abc import Sized
 from typing import Any
 
@@ -11,12 +12,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_optim._backends.checkpoints import Checkpoints
 from keras_optim._backends.guard import Guard
 from keras_optim._contracts.lookups import Lookups
 from keras_optim._contracts.primitives import Primitives
 from keras_optim._contracts.store import Store
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
+from keras_optim._step.assignments import Following
 from keras_optim._step.call import Call
 from keras_optim._step.orthogonal.path import Stacks
 from keras_optim._step.paths import Kernels
@@ -45,8 +48,8 @@ class Backend:
     guard = Guard()
     lookups = Lookups
 
-    loading_methods: tuple[str, ...] = ("assign",)
-    """Those of a variable through which checkpoints fill it."""
+    checkpoints = Checkpoints()
+    follows = Following.ALL
 
     fast_paths: Callable[[Kernels], list[Path]] | None = None
     """Returns the paths for the device of these kernels, fastest first."""
@@ -140,24 +143,12 @@ class Backend:
         """For variables that belong on the device of `weight`."""
         return contextlib.nullcontext()
 
-    def save_as_int32(self, counter: Variable) -> None:
-        """Keeps the type that the backend's own checkpoints hold for it."""
+    def versions(self, variables: Sequence[Variable]) -> object:
+        """A value that changes whenever one of the variables is written.
 
-    def save_as_bits(self, variable: Variable, dtype: str) -> None:
-        """Lets those checkpoints hold a float32 variable under that type."""
-
-    def save_in_pairs(
-        self, variable: Variable, rank: int, convert: Callable[[Tensor], Any]
-    ) -> None:
-        """Lets those checkpoints hold a 16-bit variable as float32's bits.
-
-        Older ones hold float32 values of that `rank`, which go to `convert`.
+        It is None if that cannot be known without reading them.
         """
-
-    def export_with(
-        self, optimizer: Any, variables: dict[str, Variable]
-    ) -> None:
-        """Has variables that no checkpoint holds go into exported graphs."""
+        return None
 
     def peeker(self) -> Peek:
         """A function that reads a counter, if that needs no wait."""
@@ -209,6 +200,10 @@ class Backend:
 
     def is_readable(self, variable: Variable) -> bool:
         """Whether Python can get the value of `variable` now."""
+        return True
+
+    def is_initialized(self, variable: Variable) -> bool:
+        """False for a variable that gets its value after the present trace."""
         return True
 
     def is_tracing(self, variable: Variable) -> bool:

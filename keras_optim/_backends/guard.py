@@ -24,5 +24,8 @@ class Guard:
     def guard_buffers(self, module: Any) -> None:
         """Keeps the statistics inside a torch module finite."""
 
+    def unguard_buffers(self, module: Any) -> None:
+        """Undoes `guard_buffers`."""
+
     def guard_traced_writes(self, variables: Sequence[Variable]) -> None:
         """Applies `finite_or` to writes that the present trace already has."""

@@ -66,6 +66,7 @@ class Averaging:
         if self.runner is None:
             yield
             return
+        self._follow_weights()
         plan = self.runner.plan
         values = {} if plan.use_ema else self.runner.values()
         was_swapped, self.is_swapped = self.is_swapped, True
@@ -78,11 +79,13 @@ class Averaging:
     def finalize(self, indices: Iterable[int | None]) -> None:
         """Under `use_ema`, replaces these weights with their averages."""
         if self.runner is not None and self.runner.plan.use_ema:
+            self._follow_weights()
             for index in indices:
                 if index is not None:
                     _overwrite(
                         BACKEND.store(), self.runner.plan.parameters[index]
                     )
+            self._note_own_change()
 
     def variables_to_swap(self) -> list[Variable]:
         """Each weight's average, for Keras's `SwapEMAWeights`."""
@@ -94,12 +97,22 @@ class Averaging:
         if self.runner is None:
             return
         plan, store = self.runner.plan, BACKEND.store()
+        self._follow_weights()
         with precision(plan.dtype):
             if not plan.use_ema:
                 _move(store, plan, self.runner.values(), to_evaluation)
-                return
-            for p in plan.parameters:
+            for p in plan.parameters if plan.use_ema else ():
                 (_to_average if to_evaluation else _to_training)(store, p)
+        self._note_own_change()
+
+    def _follow_weights(self) -> None:
+        """An average must not outlive weights that the user has replaced."""
+        if self.runner and not self.is_swapped:
+            self.runner.follow_weights()
+
+    def _note_own_change(self) -> None:
+        if self.runner and not self.is_swapped:
+            self.runner.note_own_change()
 
 
 def is_enabled(use_ema: bool, rule_names: Iterable[str]) -> bool:

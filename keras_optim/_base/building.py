@@ -9,10 +9,9 @@ import keras
 from keras_optim._arguments import arguments
 from keras_optim._arguments import groups
 from keras_optim._arguments import recipes
-from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
+from keras_optim._base import descriptions
 from keras_optim._base import running_statistics
-from keras_optim._base import survey
 from keras_optim._base import validation
 from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.routing import candidates_of
@@ -21,13 +20,15 @@ from keras_optim._compat.internals import KerasOptimizer
 from keras_optim._compat.internals import precision
 from keras_optim._routing.route import Route
 from keras_optim._routing.weight import Weight
-from keras_optim._saving.saved_routes import SavedRoutes
+from keras_optim._saving.lora import Adapters
+from keras_optim._saving.saver import Saver
 from keras_optim._state.parameter import Parameter
-from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._state.statistics import Statistics
+from keras_optim._state.tracking import Tracking
 from keras_optim._step.registry import registered_for
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import shape_of
 from keras_optim._types import Variable
 
 
@@ -38,38 +39,38 @@ def _scalar_dtype(weights: Sequence[Variable]) -> str:
 
 def build(
     optimizer: KerasOptimizer,
-    settings: Settings,
-    counters: Counters,
+    saver: Saver,
     routing: RoutingSetup,
-    file_routes: SavedRoutes | None,
     weights: Sequence[Variable],
 ) -> tuple[Runner, list[Weight]]:
     """Routes `weights`, creates their state, and guards running statistics.
 
     It also returns what a `Survey` needs to know of them.
     """
+    settings, pending = saver.settings, saver.pending
     arguments.check_combination(settings)
     with precision(_scalar_dtype(weights)):
         router = routing.router(optimizer, weights)
         candidates = candidates_of(router, weights, optimizer._key_of)
-        routes = routing.route(router, candidates, file_routes)
-        described = survey.describe(optimizer, router, candidates, routes)
-        replicas = BACKEND.replicas(routing.model)
-        runner = _assemble(
-            optimizer, settings, counters, weights, routes, replicas
+        routes = routing.route(
+            router, candidates, pending.routes if pending else None
         )
+        described = descriptions.describe(optimizer, router, candidates, routes)
+        replicas = BACKEND.replicas(routing.model)
+        runner = _assemble(optimizer, saver, weights, routes, replicas)
+        runner.adapters = Adapters(runner.plan, router.owners.layers)
         if runner.plan.skip_nonfinite:
+            running_statistics.restart_spoiled(router.owners.layers)
             runner.just_guarded = running_statistics.guard(router.owners.layers)
     routing.release()
-    survey.release(optimizer, settings, weights)
+    descriptions.release(optimizer, settings, weights)
     optimizer._mark_built(weights)
     return runner, described
 
 
 def _assemble(
     optimizer: KerasOptimizer,
-    settings: Settings,
-    counters: Counters,
+    saver: Saver,
     weights: Sequence[Variable],
     routes: Sequence[Route],
     replicas: Any,
@@ -78,6 +79,7 @@ def _assemble(
 
     From here on, the options in `settings` are fixed.
     """
+    settings, old_stores = saver.settings, saver.old_stores
     dtype = _scalar_dtype(weights)
     by_name = recipes.recipes_for(type(optimizer), settings, routes, dtype)
     parameters = [
@@ -86,7 +88,7 @@ def _assemble(
     ]
     names = [field.name for field in dataclasses.fields(Plan)[3:]]
     options = {name: getattr(optimizer, name) for name in names}
-    plan = Plan(parameters, counters, settings.clip(), **options)
+    plan = Plan(parameters, saver.counters, settings.clip(), **options)
     plan.placement = BACKEND.placement(plan, replicas)
     kernels = BACKEND.kernels(
         plan, optimizer.fast_path, replicas, registered_for
@@ -94,19 +96,25 @@ def _assemble(
     validation.check_plan(plan)
 
     # Nothing raises from here on, so a failed build leaves no variables.
-    settings.materialize(optimizer, dtype)
+    hypers = settings.materialize(optimizer, dtype, old_stores.last(plan))
     with BACKEND.creating_constants():
-        plan.allocate(optimizer.add_variable, BACKEND.beside)
+        plan.allocate(optimizer.add_variable, old_stores.creating)
         with keras.name_scope(optimizer.name, caller=optimizer):
             plan.statistics = Statistics.allocate(len(weights), dtype)
-    BACKEND.export_with(optimizer, plan.statistics._asdict())
+            plan.tracking = Tracking.allocate(len(plan.watched), dtype)
+    old_stores.attach(plan, hypers)
+    untracked = [*plan.statistics, *old_stores.added]
+    BACKEND.checkpoints.export_with(optimizer, untracked)
     settings.options["groups"] = groups.resolved(optimizer.groups, weights)
     settings.is_built = True
     return Runner(kernels, settings, replicas)
 
 
 def rebuild(
-    optimizer: KerasOptimizer, old: Runner, routes: Sequence[Route]
+    optimizer: KerasOptimizer,
+    saver: Saver,
+    old: Runner,
+    routes: Sequence[Route],
 ) -> Runner:
     """Replaces the state of a built optimizer by fresh state for `routes`."""
     counters, weights = (
@@ -115,11 +123,32 @@ def rebuild(
     )
     with precision(old.plan.dtype):
         with BACKEND.beside(counters.iterations):
-            new = _assemble(
-                optimizer, old.settings, counters, weights, routes, old.replicas
-            )
+            new = _assemble(optimizer, saver, weights, routes, old.replicas)
     optimizer._disown(old.plan.state())
     for ours, earlier in zip(new.plan.parameters, old.plan.parameters):
         ours.was_trainable = earlier.was_trainable
     new.just_guarded = old.just_guarded
     return new
+
+
+def move_to(optimizer: KerasOptimizer, runner: Runner, model: Any) -> None:
+    """Hands the state to another model whose weights have the same shapes.
+
+    Keras allows that on JAX, where state goes by position. If the shapes
+    differ, nothing happens here, and the step raises.
+    """
+    weights, parameters = model.trainable_variables, runner.plan.parameters
+    if None not in optimizer._positions_of(weights):
+        return
+    theirs = set(map(id, model.variables))
+    if len(weights) != len(parameters) or not all(
+        p.weight is weight
+        or (p.shape, p.dtype) == (shape_of(weight), dtype_of(weight))
+        and id(p.weight) not in theirs
+        for p, weight in zip(parameters, weights)
+    ):
+        return
+    for parameter, weight in zip(parameters, weights):
+        parameter.weight, parameter.was_trainable = weight, True
+    optimizer._mark_built(weights)
+    runner.invalidate()

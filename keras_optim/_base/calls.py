@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
+from keras_optim._base.handle import Handle
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
-from keras_optim._state.statistics import Statistics
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
@@ -40,6 +40,8 @@ def named(
 def unfrozen(plan: Plan | None, count: int) -> list[Parameter]:
     """The parameters of `count` gradients that come without their weights."""
     found = [p for p in _parameters(plan) if not p.is_frozen]
+    if count == len(_parameters(plan)):
+        return _parameters(plan)
     if count != len(found):
         raise _unknown(f"{count} variables for {len(found)} unfrozen ones")
     return found
@@ -47,23 +49,24 @@ def unfrozen(plan: Plan | None, count: int) -> list[Parameter]:
 
 def stateless_apply(
     optimizer: keras.optimizers.Optimizer,
-    plan: Plan | None,
+    owner: Handle,
     state: Sequence[Tensor],
     grads: Sequence[Any],
     values: Sequence[Tensor],
     skip: Any,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Calls `apply` on values. `optimizer` owns `plan`, or wraps its owner."""
-    weights = [p.weight for p in unfrozen(plan, len(values))]
+    """Calls `apply` on values. `optimizer` is the `owner`, or wraps it."""
+    weights = [p.weight for p in unfrozen(owner.plan, len(values))]
     own = optimizer.variables
-    # A list that was stored without the statistics gets none back.
-    if len(own) - len(state) not in (0, len(Statistics._fields)):
+    mapping = [*zip(weights, values), *zip(own, state)]
+    if len(own) - len(state) in owner.old_stores.lacking:
+        mapping += owner.old_stores.stand_ins()
+    elif len(own) != len(state):
         raise ValueError(
             "Argument `optimizer_variables` must hold one value for each "
             f"of the {len(own)} `optimizer.variables`. Received: "
             f"{len(state)} values"
         )
-    mapping = [*zip(weights, values), *zip(own, state)]
     with keras.StatelessScope(mapping) as scope:
         optimizer.apply(grads, weights, **given_skip(skip))
     return (

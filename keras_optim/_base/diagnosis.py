@@ -10,8 +10,8 @@ import rich.console
 import rich.table
 import rich.text
 
+from keras_optim._backends import BACKEND
 from keras_optim._state.plan import Plan
-from keras_optim._tensors import to_numpy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ def of(plan: Plan) -> Diagnosis:
             p.route.path,
             p.route.rule,
             float(norms[p.index]),
-            norm_of(to_numpy(p.weight)),
+            norm_of(BACKEND.to_host(p.weight)),
             int(counts[p.index]),
         )
         for p in plan.parameters

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from keras_optim._base.averaging import Averaging
 from keras_optim._base.skips import SkipReporter
+from keras_optim._migrations.by_position import OldStores
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._step.loss_scale import LossScale
@@ -23,7 +24,8 @@ class Handle(NamedTuple):
         has_rate_function: Whether the rate is a schedule or a callable.
         skips: Warns of skipped steps.
         averaging: None if the optimizer does not average.
-        apply_scaled: `apply(grads, weights, skip)` under a dynamic loss scale.
+        old_stores: Converts stores of older formats.
+        step: `apply`, with the arguments `(grads, weights, skip, loss_scale)`.
     """
 
     rule_name: str
@@ -32,6 +34,5 @@ class Handle(NamedTuple):
     has_rate_function: bool
     skips: SkipReporter
     averaging: Averaging | None
-    apply_scaled: Callable[
-        [Sequence[Any], Sequence[Variable], Any, LossScale], None
-    ]
+    old_stores: OldStores
+    step: Callable[[Sequence[Any], Sequence[Variable], Any, LossScale], None]

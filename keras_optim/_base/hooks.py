@@ -18,9 +18,9 @@ class Hooks:
         exclude_embeddings: Under such a rule, whether tables get it.
         non_rule_arguments: Those that the class declares for other rules than
             its own, or for routing. A `Group` cannot set them.
-        has_relative_rates: Whether the rate and the decay multiply those that
-            the rule chooses. A `Group` with a rule of the other kind does not
-            inherit them, and starts from that rule's defaults.
+        has_relative_rates: Whether the rate scales steps that the rule
+            chooses. A `Group` with a rule of the other kind inherits neither
+            the rate nor the decay, and starts from that rule's defaults.
     """
 
     fallback_rule: ClassVar[str] = FALLBACK
@@ -44,15 +44,25 @@ class Hooks:
     ) -> Sequence[Mapping[str, float]]:
         """For each of `weights`, the slots whose `initial` is `"build"`.
 
-        None may be 0. It is asked at build, and again if weights are set
-        before the first step. From then on the numbers stay: they are saved as
-        all state is, and outlast a reset.
+        A weight's numbers must not all be 0. It is asked at build, and again
+        if weights are replaced within the first ten updates. From then on the
+        numbers stay: they are saved as all state is, and outlast a reset.
 
         Args:
             weights: All that are trained, in order, whatever their rule.
             options: The arguments of this class, as attributes.
         """
         return [{} for _ in weights]
+
+    @classmethod
+    def accepts_state(
+        cls, weight: Weight, saved: Mapping[str, float], options: Any
+    ) -> bool:
+        """Whether a loaded run may keep the numbers of its `initial_state`.
+
+        Return False where an argument that the user wrote contradicts them.
+        """
+        return True
 
     @classmethod
     def warning_for(

@@ -1,9 +1,15 @@
 """The base class: a thin shell between Keras and the shared step."""
 
 import contextlib
+import operator
+import weakref
+from collections.abc import Iterator
+from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 from typing import ClassVar
+
+import keras
 
 from keras_optim import _checks as checks
 from keras_optim._arguments import arguments as declarations
@@ -14,7 +20,9 @@ from keras_optim._backends import BACKEND
 from keras_optim._base import averaging
 from keras_optim._base import building
 from keras_optim._base import calls
+from keras_optim._base import descriptions
 from keras_optim._base import diagnosis
+from keras_optim._base import running_statistics
 from keras_optim._base import state_trees
 from keras_optim._base import summary
 from keras_optim._base import validation
@@ -26,13 +34,18 @@ from keras_optim._base.shared_arguments import SharedArguments
 from keras_optim._base.skips import SkipReporter
 from keras_optim._base.survey import Survey
 from keras_optim._compat import internals
+from keras_optim._migrations import files
+from keras_optim._migrations.by_position import OldStores
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.route import Record
+from keras_optim._routing.weight import Weight
 from keras_optim._saving import configs
 from keras_optim._saving import saver
 from keras_optim._saving import wrappers
+from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
+from keras_optim._step.assignments import Following
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
@@ -55,12 +68,13 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
     _shared_arguments: ClassVar[frozenset[str]]
     _settings: Settings
     _routing: RoutingSetup
-    _pending: saver.Pending
+    _old_stores: OldStores
+    _saver: saver.Saver
     _averaging: averaging.Averaging
     _skips: SkipReporter
-    _survey: Survey
+    _survey: Survey | None
     _runner: Runner | None
-    _loss_scale: LossScale | None
+    _has_begun: bool
 
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
         validation.check_class(type(self), Optimizer)
@@ -72,11 +86,11 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             _routing=RoutingSetup(
                 self._rule_name, arguments.pop("model", None)
             ),
-            _pending=saver.Pending(),
+            _old_stores=OldStores(self._rule_name),
             _averaging=averaging.Averaging(),
-            _survey=Survey(),
+            _survey=None,
             _runner=None,
-            _loss_scale=None,
+            _has_begun=False,
         )
         super().__init__(name)
         declarations.assign_all(self, arguments)
@@ -89,29 +103,40 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             (), dtype="float32", name="gradient_norm"
         )
         names = type(self).__name__, self.name
-        self._keep(_skips=SkipReporter(*names, self._counters()))
+        self._keep(
+            _skips=SkipReporter(*names, self._counters()),
+            _saver=saver.Saver(
+                self, self._settings, self._counters(), self._old_stores
+            ),
+        )
+        self._check_selections(BACKEND.unwrap(self._routing.model))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        saver.load_extras_after_build(cls, Optimizer._saver)
+        saver.load_extras_after_build(cls, operator.attrgetter("_saver"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         argument = getattr(type(self), name, None)
         if not isinstance(argument, declarations.Argument):
+            validation.check_attribute(type(self), name, value)
             super().__setattr__(name, value)
             return
         # Keras would track the lists, layers and variables in an argument.
         argument.__set__(self, value)
-        # Keras's wrapper clears this argument, and leaves no other sign.
+        # Keras's `LossScaleOptimizer` clears this argument of the optimizer
+        # that it wraps, which is the only sign that the wrapper exists.
         if name == "loss_scale_factor" and hasattr(self, "_skips"):
             self._skips.is_wrapped |= value is None
 
     @property
     def variables(self) -> list[Variable]:
-        """The statistics stay last, so that they move no other variable."""
-        self._survey.refresh()  # JAX takes the state from here for a step.
-        statistics = self._runner.plan.statistics if self._runner else ()
-        return [*super().variables, *statistics]
+        """Those that later formats have added come last, and move no other."""
+        if self._runner is None:
+            return list(super().variables)
+        if BACKEND.follows is Following.VALUES:
+            self._refresh()  # A step on JAX takes its state from here.
+        untracked = *self._runner.plan.statistics, *self._old_stores.added
+        return [*super().variables, *untracked]
 
     @property
     def routing(self) -> list[Record]:
@@ -127,12 +152,12 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         """Routes `variables` and creates their state."""
         if self.built:
             return
-        own = self._settings, self._counters(), self._routing
+        is_restored = self._routing.config_routes is not None
         with BACKEND.eagerly():
-            runner, self._survey.weights = building.build(
-                self, *own, self._pending.routes, [*variables]
+            runner, weights = building.build(
+                self, self._saver, self._routing, [*variables]
             )
-            self._run_with(runner)
+            self._run_with(runner, weights, is_restored)
 
     @BACKEND.entry_point
     def apply(
@@ -156,21 +181,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         >>> weight = keras.Variable([1.0])
         >>> SGD(0.5).apply([keras.ops.ones((1,))], [weight], skip=False)
         """
-        grads = list(grads)
-        if not grads:
-            return
-        if trainable_variables is None:
-            parameters = calls.unfrozen(self._plan(), len(grads))
-        else:
-            weights = list(trainable_variables)
-            if not self.built:  # Entering `build` has a cost on torch.
-                self.build(weights)
-            parameters = calls.named(self._plan(), weights, self._positions_of)
-        self._averaging.check_can_step()
-        runner = self._built_runner("apply()")
-        self._survey.close()
-        runner.apply(grads, parameters, skip, self._loss_scale)
-        self._skips.watch(runner.plan, is_scaled=self._loss_scale is not None)
+        self._step(grads, trainable_variables, skip, None)
 
     def stateless_apply(
         self,
@@ -193,7 +204,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         arguments = optimizer_variables, grads, trainable_variables
         if not BACKEND.is_stateless:
             return super().stateless_apply(*arguments)
-        return calls.stateless_apply(self, self._plan(), *arguments, skip)
+        return calls.stateless_apply(self, self._handle(), *arguments, skip)
 
     def update_step(
         self, gradient: Tensor, variable: Variable, learning_rate: Any
@@ -264,12 +275,14 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         # JAX's `fit` also calls this after an error, with the variables empty.
         if self._runner is None or BACKEND.is_purged(self.skipped_steps):
             return
+        self._refresh()
         if self.use_ema:
             self._averaging.finalize(self._positions_of(var_list))
         if BACKEND.is_readable(self.skipped_steps):
             runner = self._runner
             self._skips.report_run(runner.plan, runner.latest_loss_scale)
             self._settings.undo_zeroing()
+            assert self._survey is not None
             self._survey.warn()
         self._runner.warn_of_late_constraint()
 
@@ -284,7 +297,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         Optimizer: ...
         """
         runner = self._built_runner("summary()")
-        self._survey.refresh()
+        self._refresh()
         path = BACKEND.entry_point(runner.describe)()
         summary.show(self.name, runner.plan, self._settings, path)
 
@@ -316,6 +329,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         cls, config: dict[str, Any], custom_objects: Any = None
     ) -> Any:
         """The inverse of `get_config`. It also takes a Keras class's config."""
+        config = files.config(config, cls._rule_name)
         arguments, kept, routing = configs.read(cls, config, custom_objects)
         arguments.pop(named_groups.BASE_RATE, None)
         optimizer = cls(**arguments)
@@ -327,24 +341,26 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state, by key."""
-        self._saver().save(store)
+        if self._runner is not None:
+            self._refresh()
+            self._runner.follow_iterations()
+        self._saver.save(store)
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state now, or keeps it until the optimizer is built."""
-        if (old := self._runner) and not self._settings.is_traced:
-            if routes := self._routing.rerouted(old.plan, store):
-                with BACKEND.eagerly():
-                    self._run_with(building.rebuild(self, old, routes))
-        with self._survey.kept():
-            self._saver().load(store)
+        with self._loading():
+            saved, extras = self._saver.read(store)
+            if saved is not None:
+                self._reroute(saved.routes)
+                self._saver.load(saved, extras)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`, or of those of Keras's class.
 
         As in Keras, the only hyperparameter that this sets is the rate.
         """
-        with self._survey.kept():
-            self._saver().set_weights(weights)
+        with self._loading():
+            self._saver.set_weights(weights)
 
     def reset_state(self) -> None:
         """Returns state and counters to their start. Hyperparameters stay.
@@ -353,8 +369,8 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
 
         >>> AdamW().reset_state()
         """
-        with self._survey.kept():
-            self._saver().reset()
+        with self._loading(is_reset=True):
+            self._saver.reset()
 
     def _handle(self) -> Handle:
         """All that callbacks and wrappers may use beside the public members."""
@@ -365,43 +381,123 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             self._settings.hypers["learning_rate"].is_function,
             self._skips,
             self._averaging if self._averages() else None,
-            self._apply_scaled,
+            self._old_stores,
+            self._step,
         )
 
-    def _saver(self) -> saver.Saver:
-        return saver.Saver(
-            self,
-            self._settings,
-            self._rule_names(),
-            self._counters(),
-            self._plan(),
-            self._routing.fingerprint,
-            self._pending,
-            self._runner.invalidate if self._runner else lambda: None,
-            self._skips.reset,
-        )
-
-    def _apply_scaled(
+    def _step(
         self,
         grads: Sequence[Any],
-        weights: Sequence[Variable],
+        weights: Sequence[Variable] | None,
         skip: Any,
-        loss_scale: LossScale,
+        loss_scale: LossScale | None,
     ) -> None:
-        # A subclass may override `apply` with Keras's signature, which has no
-        # place for the scale. So it waits here for the length of the call.
-        self._keep(_loss_scale=loss_scale)
-        try:
-            self.apply(grads, weights, **calls.given_skip(skip))
-        finally:
-            self._keep(_loss_scale=None)
+        """`apply`, with the dynamic loss scale of a wrapper if there is one."""
+        grads = list(grads)
+        if not grads:
+            return
+        if weights is None:
+            parameters = calls.unfrozen(self._plan(), len(grads))
+        else:
+            weights = list(weights)
+            if not self.built:  # Entering `build` has a cost on torch.
+                self.build(weights)
+            parameters = calls.named(self._plan(), weights, self._positions_of)
+        self._averaging.check_can_step()
+        runner = self._built_runner("apply()")
+        if not self._has_begun:
+            self._begin()
+        if runner.may_be_assigned():
+            self._refresh()
+            if BACKEND.follows is Following.NONE:
+                runner.follow_iterations()
+                runner.follow_weights()
+        runner.apply(grads, parameters, skip, loss_scale)
+        self._skips.watch(runner.plan, is_scaled=loss_scale is not None)
 
-    def _run_with(self, runner: Runner) -> None:
-        self._keep(_runner=runner)
-        self._averaging.runner = runner
-        with internals.precision(runner.plan.dtype):
-            self._saver().load_pending()
-        self._survey.open(runner.plan)
+    def _check_selections(self, model: keras.Layer | None) -> None:
+        descriptions.check_selections(self, model)
+
+    def _attach(self, model: keras.Model) -> None:
+        """`model` has been compiled with this optimizer."""
+        self._routing.compiled_into = weakref.ref(model)
+        self._guard(model)
+
+    def _start_training(self, model: keras.Model, is_compiled: bool) -> None:
+        """`fit` or `train_on_batch` is about to take steps on `model`."""
+        self._guard(model)
+        if self._runner is None or self._averaging.is_swapped:
+            return
+        if is_compiled:
+            building.move_to(self, self._runner, model)
+        if self._has_begun:
+            with BACKEND.eagerly():
+                self._runner.adapters.revive()
+        else:
+            self._begin()
+        self._refresh()
+
+    def _guard(self, model: keras.Model) -> None:
+        if self.skip_nonfinite:
+            running_statistics.guard(internals.layers_of(model))
+
+    def _begin(self) -> None:
+        """Runs once before the first step after `build`, a load or a reset.
+
+        Weights may have been loaded since then, in any way and in any order.
+        """
+        assert self._runner is not None and self._survey is not None
+        self._keep(_has_begun=True)
+        with BACKEND.eagerly(), internals.precision(self._runner.plan.dtype):
+            self._runner.adapters.revive()
+            self._old_stores.remainders.convert()
+            self._old_stores.remainders.forget()
+            self._survey.begin()
+
+    def _refresh(self) -> None:
+        """Brings state that depends on the weights' values up to date."""
+        if self._runner is not None and self._survey is not None:
+            with BACKEND.eagerly():
+                self._old_stores.remainders.convert()
+                self._survey.refresh()
+
+    @contextlib.contextmanager
+    def _loading(self, is_reset: bool = False) -> Iterator[None]:
+        """Surrounds all that replaces the optimizer's state."""
+        with BACKEND.eagerly():
+            clocks = len(self._runner.plan.recipes) if self._runner else 0
+            yield
+            self._skips.reset()
+            if self._runner is None or self._survey is None:
+                return
+            if clocks and len(self._runner.plan.recipes) != clocks:
+                self._runner.invalidate()  # Some weights have a new clock.
+            self._keep(_has_begun=False)
+            self._runner.adapters.revive()
+            self._survey.reopen(keeps_choice=is_reset)
+
+    @contextlib.contextmanager
+    def _loading_tree(self, tree: Mapping[str, Any]) -> Iterator[None]:
+        with self._loading(), self._saver.loading_tree(tree):
+            yield
+
+    def _reroute(self, saved: SavedRoutes | None) -> None:
+        """Takes a file's routing, unless a step has been compiled."""
+        old, survey = self._runner, self._survey
+        if old is None or survey is None or self._settings.is_traced:
+            return
+        if routes := self._routing.rerouted(old.plan, saved):
+            new = building.rebuild(self, self._saver, old, routes)
+            self._run_with(new, survey.weights, survey.is_restored)
+
+    def _run_with(
+        self, runner: Runner, weights: Sequence[Weight], is_restored: bool
+    ) -> None:
+        with self._loading(), internals.precision(runner.plan.dtype):
+            self._keep(_runner=runner, _survey=None)
+            self._averaging.runner = runner
+            self._saver.attach(runner.plan, self._routing.fingerprint)
+            self._keep(_survey=Survey(runner, weights, is_restored))
 
     def _built_runner(self, what: str) -> Runner:
         if self._runner is None:
@@ -417,9 +513,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         )
 
     def _rule_names(self) -> list[str]:
-        """The rules that its weights may get, with its own first."""
-        named = [g.rule for g in self._settings.options["groups"] if g.rule]
-        return [self._rule_name, self.fallback_rule, *named]
+        return recipes.rule_names(type(self), self._settings)
 
     def _averages(self) -> bool:
         return averaging.is_enabled(self.use_ema, self._rule_names())
@@ -428,9 +522,9 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         return self._averaging.variables_to_swap()
 
     def _prepare_variable(self, variable: Variable) -> None:
-        saver.keep_stored_dtype(variable)
+        self._old_stores.prepare(variable)
 
 
 Optimizer._shared_arguments = frozenset(declarations.declared(Optimizer))
-wrappers.install(Optimizer, Optimizer._plan)
+wrappers.install(Optimizer, operator.attrgetter("_old_stores"))
 state_trees.install(Optimizer)

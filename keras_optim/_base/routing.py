@@ -6,21 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_optim import _checks as checks
 from keras_optim._backends import BACKEND
 from keras_optim._base import validation
-from keras_optim._compat import internals
 from keras_optim._routing.owners import Owners
-from keras_optim._routing.owners import owners_of
+from keras_optim._routing.owners import calling_models
+from keras_optim._routing.owners import first_holding
 from keras_optim._routing.route import Route
 from keras_optim._routing.router import Router
 from keras_optim._routing.router import keeping_rules
 from keras_optim._routing.selection import Candidates
 from keras_optim._routing.selection import Selection
-from keras_optim._saving.checkpoint import MANIFEST
-from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.configs import RoutingConfig
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.plan import Plan
@@ -36,7 +33,7 @@ class RoutingSetup:
     Attributes:
         rule: The name of the optimizer's own.
         model: The argument of that name, until build.
-        had_model: Whether this or the saved optimizer was given one.
+        compiled_into: A weak reference to the model of the latest `compile`.
         undecayed: The weights that `exclude_from_weight_decay` has named.
         config_routes: The routes from a config, until build.
         fingerprint: That of the arguments that the routing went by.
@@ -45,7 +42,8 @@ class RoutingSetup:
     def __init__(self, rule: str, model: Any) -> None:
         if not isinstance(BACKEND.unwrap(model), keras.Layer | None):
             raise checks.invalid("model", "a Keras model or layer", model)
-        self.model, self.had_model = model, model is not None
+        self.model = model
+        self.compiled_into: Callable[[], keras.Model | None] = lambda: None
         self.rule, self.undecayed = rule, Selection()
         self.config_routes: SavedRoutes | None = None
         self.fingerprint = ""
@@ -65,11 +63,12 @@ class RoutingSetup:
         )
 
     def router(self, optimizer: Any, weights: Sequence[Variable]) -> Router:
-        """It goes by the given model, or else by what holds `weights`."""
+        """It goes by the given model, the compiled one or the calling one."""
         if (model := BACKEND.unwrap(self.model)) is None:
-            owners = owners_of(optimizer, weights)
+            known = [self.compiled_into(), *calling_models()]
+            owners = first_holding(known, weights)
         else:
-            owners = Owners(model, internals.layers_of(model))
+            owners = Owners.within(model, weights)
         return Router(
             self.rule,
             optimizer.groups,
@@ -97,21 +96,24 @@ class RoutingSetup:
         if file_routes:
             stored = file_routes.reuse(self.fingerprint, candidates.named)
             routes = keeping_rules(routes, stored)
-        if self.had_model and router.owners.model is None:
-            if any(route.view.input_axes for route in routes):
-                warnings.warn(
-                    "This optimizer was saved with `model=`, and its routing "
-                    "does not fit these weights. No model holds them, so the "
-                    "head is a guess. Check `optimizer.summary()`.",
-                    stacklevel=2,
-                )
+        # Variables that belong to no layer have no model to pass.
+        if router.owners.model is None and any(
+            route.view.input_axes and weight.scope
+            for route, weight in zip(routes, candidates.named)
+        ):
+            warnings.warn(
+                "This optimizer does not know the model that it trains, so it "
+                "has guessed from names and shapes which weights are hidden "
+                "matrices and which is the head. Pass `model=` to its "
+                "constructor, or check `optimizer.summary()`.",
+                stacklevel=2,
+            )
         return routes
 
-    def rerouted(self, plan: Plan, store: Any) -> list[Route] | None:
+    def rerouted(
+        self, plan: Plan, saved: SavedRoutes | None
+    ) -> list[Route] | None:
         """The routes under which a file's state fits, if not the plan's own."""
-        if MANIFEST not in store.keys():
-            return None
-        saved = Checkpoint.parse({MANIFEST: np.asarray(store[MANIFEST])}).routes
         ours = SavedRoutes.of(plan, self.fingerprint)
         stored = saved and saved.reuse(self.fingerprint, ours.named)
         routes = keeping_rules(ours.routes, stored or None)
@@ -137,10 +139,9 @@ class RoutingSetup:
             routes = _preview(router, candidates)
         else:
             routes = self.config_routes
-        return RoutingConfig(self.undecayed, self.had_model, routes)
+        return RoutingConfig(self.undecayed, routes)
 
     def restore(self, saved: RoutingConfig) -> None:
-        self.had_model |= saved.had_model
         if saved.undecayed is not None:
             self.undecayed = saved.undecayed
         self.config_routes = saved.routes
@@ -149,7 +150,7 @@ class RoutingSetup:
 def candidates_of(
     router: Router, weights: Sequence[Variable], key_of: KeyOf
 ) -> Candidates:
-    model = router.owners.model
+    model = router.owners.trained
     frozen = [] if model is None else model.non_trainable_weights
     return Candidates(weights, key_of, frozen)
 

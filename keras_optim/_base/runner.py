@@ -9,11 +9,16 @@ from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._backends.base import Run
 from keras_optim._base import validation
+from keras_optim._compat.internals import in_stateless_scope
 from keras_optim._compat.internals import precision
 from keras_optim._contracts.lookups import TableMark
 from keras_optim._contracts.rule import OrthogonalRule
+from keras_optim._contracts.store import Store
+from keras_optim._saving.lora import Adapters
 from keras_optim._state.parameter import Parameter
 from keras_optim._step import gradients
+from keras_optim._step.assignments import Assignments
+from keras_optim._step.assignments import Following
 from keras_optim._step.call import Call
 from keras_optim._step.loss_scale import LossScale
 from keras_optim._step.paths import Kernels
@@ -37,6 +42,7 @@ class Runner:
 
     Attributes:
         just_guarded: Statistics of the model whose guard has yet to see a step.
+        adapters: The LoRA adapters that it trains.
     """
 
     def __init__(
@@ -51,6 +57,8 @@ class Runner:
         self._steps: dict[Any, _Compiled] = {}
         self._latest: Step | None = None
         self.just_guarded: list[Variable] = []
+        self.adapters = Adapters(self.plan, ())
+        self._versions: object = None
 
     def apply(
         self,
@@ -61,12 +69,11 @@ class Runner:
     ) -> None:
         """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
         plan, primitives = self.plan, BACKEND.primitives
-        plan.old_remainders.clear()
         if self.just_guarded:
             BACKEND.guard.guard_traced_writes(self.just_guarded)
             self.just_guarded = []
         with precision(plan.dtype):
-            self._follow_assignments()
+            self._follow_settings()
             found = gradients.collect(primitives, grads, parameters)
             for index in self._empty:
                 found.pop(index, None)
@@ -88,7 +95,36 @@ class Runner:
                 sorted(found), tables, indexed, as_dense, loss_scale
             )
             run(Call(prepared, self.values(), skip, has_bad_index))
+            if BACKEND.follows is Following.NONE:
+                self._latest.assignments.note_update(_store(), None)
+                self._versions = BACKEND.versions(self._assignable())
         self.settings.is_traced |= BACKEND.is_tracing(plan.counters.iterations)
+
+    def may_be_assigned(self) -> bool:
+        """False if Python can tell that nothing was assigned since the step."""
+        if BACKEND.follows is not Following.NONE:
+            return True
+        now = BACKEND.versions(self._assignable())
+        return now is not None and now != self._versions
+
+    def on_host(self) -> Assignments:
+        """What follows assignments between two steps."""
+        unfrozen = [p for p in self.plan.parameters if not p.is_frozen]
+        primitives = self.kernels.primitives
+        return Assignments(self.plan, primitives, unfrozen, is_on_host=True)
+
+    def follow_iterations(self) -> None:
+        with precision(self.plan.dtype):
+            self.on_host().refill_chosen(_store())
+            self.on_host().follow_iterations(_store(), self.values)
+
+    def follow_weights(self) -> None:
+        with precision(self.plan.dtype):
+            self.on_host().follow_weights(_store())
+
+    def note_own_change(self) -> None:
+        with precision(self.plan.dtype):
+            self.on_host().note_own_change(_store())
 
     @property
     def latest_loss_scale(self) -> LossScale | None:
@@ -138,13 +174,17 @@ class Runner:
             notes.append(f"state sharded over {len(self.replicas)} devices")
         return ", ".join(notes)
 
+    def _assignable(self) -> list[Variable]:
+        plan = self.plan
+        return [plan.counters.iterations, *(p.weight for p in plan.watched)]
+
     def _with_new_constraint(self) -> list[Parameter]:
         parameters = self.plan.parameters
         return [
             p for p in parameters if p.constraint is not p.weight.constraint
         ]
 
-    def _follow_assignments(self) -> None:
+    def _follow_settings(self) -> None:
         """Takes up constraints and clipping that were set after build."""
         plan, changed = self.plan, self._with_new_constraint()
         clip = self.settings.clip()
@@ -195,9 +235,15 @@ class Runner:
                 loss_scale,
                 set(as_dense),
                 is_scheduled,
+                BACKEND.follows,
             )
             self._steps[key] = step, BACKEND.compile(step)
         return self._steps[key]
+
+
+def _store() -> Store:
+    """A stateless call must not write into the tensors that it was given."""
+    return Store() if in_stateless_scope() else BACKEND.store()
 
 
 def _bad_index_message(tables: Sequence[Parameter]) -> str:

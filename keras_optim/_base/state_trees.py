@@ -5,12 +5,14 @@ for Adam's, beside a second moment of zero. A tree of Keras's own class is
 converted, as some of its state has other names or another meaning.
 """
 
+import contextlib
+from collections.abc import Callable
 from collections.abc import Container
 from typing import Any
 
+from keras_optim._compat import hooks
 from keras_optim._compat import internals
 from keras_optim._contracts.rule import RULES
-from keras_optim._saving import keras_checkpoint
 from keras_optim._saving import restoring
 from keras_optim._state.plan import Plan
 
@@ -18,27 +20,26 @@ from keras_optim._state.plan import Plan
 def install(base: Any) -> None:
     """Takes on the trees of models whose optimizer is an instance of `base`."""
 
-    def check(optimizer: Any, tree: dict[str, Any]) -> None:
-        if isinstance(optimizer, base):
-            handle = optimizer._handle()
+    def set_state_tree(
+        model: Any, tree: dict[str, Any], assign: Callable[[], None]
+    ) -> None:
+        wrapped = internals.unwrapped(getattr(model, "optimizer", None))
+        built = [x for x in wrapped if isinstance(x, base) and x.built]
+        for handle in (optimizer._handle() for optimizer in built):
             _check(handle.rule_name, handle.plan, tree)
-            if (
-                plan := handle.plan
-            ) and plan.counters.skipped_steps.path in tree:
-                restoring.check_codes(plan, lambda v: tree.get(v.path))
+            if handle.counters.skipped_steps.path in tree:
+                restoring.check_codes(handle.plan, lambda v: tree.get(v.path))
+        with contextlib.ExitStack() as stack:
+            for optimizer in built:
+                stack.enter_context(optimizer._loading_tree(tree))
+            assign()
 
-    def convert(optimizer: Any, tree: dict[str, Any]) -> None:
-        handle = optimizer._handle() if isinstance(optimizer, base) else None
-        if handle and (plan := handle.plan):
-            if values := keras_checkpoint.listed(tree, plan, handle.rule_name):
-                optimizer.set_weights(values)
-
-    internals.patch_state_trees(check, convert)
+    hooks.patch_state_trees(set_state_tree)
 
 
-def _check(rule: str, plan: Plan | None, paths: Container[str]) -> None:
+def _check(rule: str, plan: Plan, paths: Container[str]) -> None:
     """`paths` are those of the tree's optimizer variables."""
-    if plan is None or RULES[rule].scope != "matrix":
+    if RULES[rule].scope != "matrix":
         return
     # Which of these slots a weight has tells its rule.
     telling = {"momentum", "velocity"} | {

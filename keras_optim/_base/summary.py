@@ -121,7 +121,7 @@ def _shrinks_in_a_byte(parameter: Parameter) -> bool:
     return parameter.sums_dtype == "float32" or any(
         format_.slot.kind != "exact" and format_.dtype not in CODES
         for name, format_ in parameter.formats.items()
-        if not (rule.low_bit_fault or name in rule.float32_slots)
+        if name not in rule.float32_slots
     )
 
 

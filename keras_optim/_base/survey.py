@@ -1,213 +1,172 @@
 """The numbers that a class chooses for each weight, from a look at them all."""
 
-import contextlib
+import dataclasses
 import functools
 import warnings
-import weakref
-from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from keras_optim import _checks as checks
-from keras_optim._arguments import arguments
-from keras_optim._arguments.match import Match
-from keras_optim._arguments.recipes import OPTIMIZERS
-from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
-from keras_optim._base.hooks import Hooks
-from keras_optim._compat import internals
-from keras_optim._routing import weight as seen
-from keras_optim._routing.route import Route
-from keras_optim._routing.router import Router
-from keras_optim._routing.selection import Candidates
+from keras_optim._base.descriptions import owner_of
+from keras_optim._base.runner import Runner
 from keras_optim._routing.weight import Weight
 from keras_optim._state.parameter import Parameter
-from keras_optim._state.plan import Plan
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
+
+# Users take a step or two to build a model, and then load its weights. Later, a
+# replacement is taken for a return to an earlier point of the same run.
+_TRIAL_UPDATES = 10
 
 
 class Survey:
     """Fills the slots whose `initial` is `"build"`, by `initial_state`.
 
     Keras often builds an optimizer before the weights are loaded: `load_model`
-    and `evaluate` do. So the choice stays open until the first step.
+    and `evaluate` do. So the choice is made again if the weights have changed
+    when training starts.
+
+    Args:
+        runner: The optimizer's.
+        weights: What `initial_state` is told of the weights.
+        is_restored: Whether the arguments come from a saved run. They then
+            cannot overrule its state.
     """
 
-    def __init__(self) -> None:
-        self.weights: Sequence[Weight] = ()
-        self._plan: Plan | None = None
-        self._slots: list[tuple[Parameter, str, Variable]] = []
-        self._is_open = self._is_stale = self._has_warned = False
-
-    def open(self, plan: Plan) -> None:
-        """Chooses for a new plan, after all that waited has been loaded."""
-        self._plan = plan
-        self._slots = [
-            (p, name, p.state[format_.key])
-            for p in plan.parameters
-            for name, format_ in p.formats.items()
-            if format_.slot.initial == "build"
-        ]
-        if not self._slots:
-            return
+    def __init__(
+        self, runner: Runner, weights: Sequence[Weight], is_restored: bool
+    ) -> None:
+        self.runner, self.weights = runner, weights
+        self.is_restored, self._has_warned = is_restored, False
         self._is_open = True
-        self._choose()
-        for *_, variable in self._slots:
-            guard = functools.partial(_assign_unless_zero, variable)
-            internals.patch_assign(variable, guard)
-        on_assign = functools.partial(Survey._on_assign, weakref.ref(self))
-        for parameter in plan.parameters:
-            internals.watch(parameter.weight, "assign", on_assign)
+        self._versions: object = None
+        self._seen: np.ndarray | None = None
+
+    def begin(self) -> None:
+        """Takes a last look before the first step."""
+        self.review()
+        self._versions = None  # torch does not count writes through `data`.
+        self.refresh()
 
     def refresh(self) -> None:
-        """Chooses again if weights have been assigned."""
-        if self._is_stale:
-            self._choose()
+        """Chooses again for weights that were set before the run got going."""
+        if not self._can_look():
+            return
+        plan, on_host = self.runner.plan, self.runner.on_host()
+        on_host.refill_chosen(BACKEND.store())
+        calls = _number(plan.counters.iterations) if self._is_open else 0
+        micro_batches = plan.gradient_accumulation_steps or 1
+        self._is_open &= calls <= _TRIAL_UPDATES * micro_batches
+        if not self._is_open or (now := self._new_sample()) is None:
+            return
+        replaced = on_host.replaced(BACKEND.store(), now)
+        self._choose(
+            [p for p in self._parameters if p in replaced or not self._ran(p)]
+        )
 
-    def close(self) -> None:
-        """Before a step. torch and TensorFlow also load without `assign`."""
-        if self._is_open:
-            self._choose()
-            self._is_open = self._is_stale = False
+    def review(self) -> None:
+        """Takes up numbers that were loaded, and fills in the others."""
+        if not self._can_look():
+            return
+        self.runner.on_host().refill_chosen(BACKEND.store())
+        unfit = []
+        for p in self._parameters:
+            p.chosen = {name: _number(v) for name, v in p.chosen_slots.items()}
+            is_accepted = self.is_restored or owner_of(p.route).accepts_state(
+                self.weights[p.index], p.chosen, p.recipe.options
+            )
+            if not (any(p.chosen.values()) and is_accepted):
+                unfit.append(p)
+        if self._seen is None or len(unfit) == len(self._parameters):
+            self._new_sample()
+            unfit += [p for p in self._parameters if not self._ran(p)]
+        self._choose(unfit)
 
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Puts back the numbers that a reset or a file leaves at 0."""
-        with BACKEND.eagerly():
-            before = [(x, _number(x)) for *_, x in self._slots]
-        yield
-        with BACKEND.eagerly():
-            for variable, value in before:
-                if value and not _number(variable):
-                    BACKEND.assign(variable, value)
+    def reopen(self, keeps_choice: bool) -> None:
+        """Call it after a load, or with `keeps_choice` after a reset."""
+        self._is_open = True
+        if keeps_choice and self._can_look():
+            self.runner.on_host().refill_chosen(BACKEND.store(), True)
+            self._new_sample()
+        else:
+            self.review()
 
     def warn(self) -> None:
         """Says, once, what a class makes of its rule's clock."""
-        if self._plan is None or self._has_warned:
-            return
-        for parameter in {
-            p.recipe.name: p for p in self._plan.parameters
-        }.values():
-            owner, recipe = _owner(parameter.route), parameter.recipe
-            clock = {name: _number(x) for name, x in recipe.clock.items()}
-            if message := owner.warning_for(clock, recipe.options):
+        parameters = self.runner.plan.parameters
+        for p in {p.recipe.name: p for p in parameters}.values():
+            clock = {name: _number(x) for name, x in p.recipe.clock.items()}
+            message = owner_of(p.route).warning_for(clock, p.recipe.options)
+            if message and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(message, stacklevel=4)
-                return
 
-    @staticmethod
-    def _on_assign(own: "weakref.ref[Survey]", *_: Any) -> None:
-        if survey := own():
-            survey._is_stale = survey._is_open
+    @functools.cached_property
+    def _parameters(self) -> list[Parameter]:
+        return [p for p in self.runner.plan.parameters if p.chosen_slots]
 
-    def _choose(self) -> None:
-        """Leaves out the weights whose state comes from a run under way."""
-        assert self._plan is not None
-        iterations = self._plan.counters.iterations
-        chosen: dict[str, Sequence[Mapping[str, float]]] = {}
-        with BACKEND.eagerly():
-            weights = (p.weight for p in self._plan.parameters)
-            if not all(map(BACKEND.is_readable, (iterations, *weights))):
-                return
-            self._is_stale = False
-            for parameter, name, variable in self._slots:
-                route, old = parameter.route, _number(variable)
-                if old and _has_stepped(parameter, iterations):
-                    continue
-                if route.recipe not in chosen:
-                    chosen[route.recipe] = _owner(route).initial_state(
-                        self.weights, parameter.recipe.options
-                    )
-                new = chosen[route.recipe][parameter.index].get(name)
-                if not (new and np.isfinite(new)):
-                    raise ValueError(
-                        f"`initial_state` must give '{route.path}' a finite "
-                        f"`{name}` that is not 0. Received: {new}"
-                    )
-                if np.asarray(new, variable.dtype) != old:
-                    BACKEND.assign(variable, np.asarray(new, variable.dtype))
+    def _can_look(self) -> bool:
+        """False while a trainer or a trace holds the variables' values."""
+        if not self._parameters:
+            return False
+        weights = (p.weight for p in self.runner.plan.parameters)
+        iterations = self.runner.plan.counters.iterations
+        return all(map(BACKEND.is_readable, (iterations, *weights)))
+
+    def _new_sample(self) -> np.ndarray | None:
+        """A sample of the weights, if it differs from the one seen last."""
+        on_host = self.runner.on_host()
+        weights = [p.weight for p in on_host.watched]
+        # Sampling sharded weights takes every process, so avoid it if possible.
+        versions = BACKEND.versions(weights)
+        if not weights or (versions is not None and versions == self._versions):
+            return None
+        if not all(map(BACKEND.is_initialized, weights)):
+            return None
+        now = on_host.sample(BACKEND.store())
+        seen, self._seen, self._versions = self._seen, to_numpy(now), versions
+        is_same = seen is not None and np.array_equal(seen, self._seen, True)
+        return None if is_same else now
+
+    def _ran(self, parameter: Parameter) -> bool:
+        """`iterations` may come from a file whose other state did not fit."""
+        if not (clock := parameter.recipe.clock):
+            return _number(self.runner.plan.counters.iterations) > 0
+        starts = parameter.rule.clock
+        return any(_number(x) != starts[name] for name, x in clock.items())
+
+    def _choose(self, parameters: Sequence[Parameter]) -> None:
+        weights = [
+            dataclasses.replace(
+                x, read=functools.partial(BACKEND.to_host, p.weight)
+            )
+            for x, p in zip(self.weights, self.runner.plan.parameters)
+        ]
+        chosen: dict[object, Sequence[Mapping[str, float]]] = {}
+        for p in dict.fromkeys(parameters):
+            choose = owner_of(p.route).initial_state
+            # Rules of one class, under the same groups, share one answer.
+            key = choose.__func__, p.route.option_groups
+            if key not in chosen:
+                chosen[key] = choose(weights, p.recipe.options)
+            _fill(p, chosen[key][p.index])
 
 
-def describe(
-    optimizer: Any,
-    router: Router,
-    candidates: Candidates,
-    routes: Sequence[Route],
-) -> list[Weight]:
-    """What `initial_state` gets. It holds no layer, so no model stays alive."""
-    default = vars(Hooks)["initial_state"].__func__
-    if all(_owner(x).initial_state.__func__ is default for x in routes):
-        return []
-    _check_groups(router, routes)
-    matches: dict[str, Any] = {}
-    for name, argument in _matches(optimizer).items():
-        value = getattr(optimizer, name)
-        if selection := argument.selection(value):
-            matches[name] = selection.select(candidates)
-        elif value is True:
-            matches[name] = range(len(routes))
-    return [
-        Weight(
-            route.path,
-            seen.name_of(route, role),
-            seen.view_of(route, role),
-            functools.partial(BACKEND.to_host, candidates.weights[i]),
-            frozenset(name for name, x in matches.items() if i in x),
+def _fill(parameter: Parameter, numbers: Mapping[str, float]) -> None:
+    slots = parameter.chosen_slots
+    values = {name: numbers.get(name, np.nan) for name in slots}
+    if not (any(values.values()) and np.isfinite([*values.values()]).all()):
+        raise ValueError(
+            f"`initial_state` must give '{parameter.route.path}' a finite "
+            f"number for each of {sorted(slots)}, and not all of them may be "
+            f"0. Received: {dict(numbers)}"
         )
-        for i, (route, role) in enumerate(zip(routes, router.roles(candidates)))
-    ]
-
-
-def release(
-    optimizer: Any, settings: Settings, weights: Sequence[Variable]
-) -> None:
-    """Puts paths in place of the layers and predicates in `Match` arguments."""
-    for name, argument in _matches(optimizer).items():
-        selection = argument.selection(settings.options[name])
-        if selection and selection.objects:
-            settings.options[name] = selection.without_objects(weights)
-
-
-def _check_groups(router: Router, routes: Sequence[Route]) -> None:
-    for route in routes:
-        for place in route.option_groups:
-            for name, value in router.groups[place].options.items():
-                argument = getattr(_owner(route), name, None)
-                if isinstance(argument, Match):
-                    if argument.selection(argument.convert(value)):
-                        wanted = "`True` or `False` in a `Group`"
-                        raise checks.invalid(name, wanted, value)
-
-
-def _owner(route: Route) -> Any:
-    return OPTIMIZERS.get(route.rule, Hooks)
-
-
-def _matches(optimizer: Any) -> dict[str, Match]:
-    declared = arguments.declared(type(optimizer)).items()
-    return {name: x for name, x in declared if isinstance(x, Match)}
+    parameter.chosen = {name: float(x) for name, x in values.items()}
+    for name, variable in slots.items():
+        BACKEND.assign(variable, np.asarray(values[name], "float64"))
 
 
 def _number(variable: Variable) -> float:
-    """0 if a trainer or a trace has the value."""
-    is_here = BACKEND.is_readable(variable)
-    return float(BACKEND.to_host(variable)) if is_here else 0.0
-
-
-def _has_stepped(parameter: Parameter, iterations: Variable) -> bool:
-    """`iterations` may come from a file whose other state did not fit."""
-    if not (clock := parameter.recipe.clock):
-        return _number(iterations) > 0
-    starts = parameter.rule.clock
-    return any(_number(x) != starts[name] for name, x in clock.items())
-
-
-def _assign_unless_zero(variable: Variable, value: Any) -> Any:
-    """Zeroing all variables is how Keras's optimizers are reset."""
-    if BACKEND.is_readable(variable) and not np.any(to_numpy(value)):
-        return value
-    return type(variable).assign(variable, value)
+    return float(BACKEND.to_host(variable))

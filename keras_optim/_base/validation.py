@@ -1,12 +1,15 @@
 """Checks of classes, weights and rules, before any state is created."""
 
 import functools
+import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_optim import _checks as checks
+from keras_optim._arguments import arguments
+from keras_optim._arguments.recipes import OPTIMIZERS
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.kernel import Gradient
 from keras_optim._contracts.rule import OrthogonalRule
@@ -48,6 +51,28 @@ def check_class(cls: Any, base: Any) -> None:
             "here: all weights are updated together. Write its arithmetic as "
             "a rule, with `keras_optim.rules`."
         )
+
+
+def check_attribute(cls: Any, name: str, value: Any) -> None:
+    """Objects if `name` is a hyperparameter that only other optimizers have.
+
+    A user's subclass may keep what it likes in its attributes.
+    """
+    if cls.__module__ != "keras_optim" or not any(
+        isinstance(getattr(other, name, None), arguments.Hyper)
+        for other in OPTIMIZERS.values()
+    ):
+        return
+    declared = arguments.declared(cls).items()
+    own = sorted(k for k, x in declared if isinstance(x, arguments.Hyper))
+    message = (
+        f"{cls.__name__} has no `{name}`, so assigning it has no effect. Its "
+        f"hyperparameters are {own}. Received: {name}={value!r}"
+    )
+    if not hasattr(keras.optimizers, cls.__name__):
+        raise ValueError(message)
+    # Keras's class of this name accepts it, so a program has to go on running.
+    warnings.warn(message, stacklevel=3)
 
 
 def check_plan(plan: Plan) -> None:

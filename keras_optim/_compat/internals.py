@@ -1,15 +1,8 @@
-"""Everything that depends on Keras's private attributes, or patches Keras.
-
-The patches come last, each with its reason.
-"""
+"""Names for the private attributes of Keras that the package relies on."""
 
 import contextlib
-import functools
-import inspect
-import math
 import operator
 import sys
-import weakref
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
@@ -137,8 +130,13 @@ def set_storage(variable: Variable, tensor: Any) -> None:
 
 
 def is_initialised(layer: keras.Layer) -> bool:
-    """False for one whose constructor has not got as far as Keras's."""
+    """False for a layer whose constructor has not yet called Keras's."""
     return "_layers" in vars(layer)
+
+
+def sublayers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that `layer` holds directly."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def layers_of(root: keras.Layer) -> list[keras.Layer]:
@@ -221,206 +219,9 @@ def table_of(layer: keras.Layer) -> Variable | None:
     return getattr(layer, "_embeddings", None)
 
 
-# Patches of Keras's classes, which last for the process.
-
-
-def patch_wrapper_loading(function: Callable[..., None]) -> None:
-    """Has Keras's wrappers load through `function(wrapper, store, load)`.
-
-    `compile` adds a wrapper by itself, and it loads all variables by position
-    without asking the optimizer inside. `load` is Keras's own method.
-    """
-    for name in ("LossScaleOptimizer", "MultiOptimizer"):
-        if wrapper := getattr(keras.optimizers, name, None):
-            wrapper.load_own_variables = functools.partialmethod(
-                function, load=wrapper.load_own_variables
-            )
-
-
-def patch_wrapper_class(subclass: type, inner_class: type) -> None:
-    """Has Keras's `LossScaleOptimizer` be a `subclass` around `inner_class`.
-
-    `compile` adds Keras's under `mixed_float16`, with no hook for another. That
-    one checks a single replica's gradients, and hides its skips.
-    """
-    wrapper = keras.optimizers.LossScaleOptimizer
-    plain = wrapper.__init__
-
-    @functools.wraps(plain)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        plain(self, *args, **kwargs)
-        if type(self) is wrapper:
-            if isinstance(self.inner_optimizer, inner_class):
-                object.__setattr__(self, "__class__", subclass)
-
-    wrapper.__init__ = __init__
-
-
-def patch_state_trees(
-    before: Callable[[Any, dict[str, Any]], None],
-    after: Callable[[Any, dict[str, Any]], None],
-) -> None:
-    """Has `Model.set_state_tree` call these with `(optimizer, values by path)`.
-
-    It loads Orbax checkpoints, and assigns by path without asking an optimizer.
-    """
-    plain = keras.Model.set_state_tree
-
-    @functools.wraps(plain)
-    def set_state_tree(self: keras.Model, state_tree: Any) -> None:
-        saved = self._flatten_nested_dict(
-            state_tree.get("optimizer_variables", {})
-        )
-        optimizers = unwrapped(getattr(self, "optimizer", None))
-        for optimizer in optimizers:
-            before(optimizer, saved)
-        plain(self, state_tree)
-        for optimizer in optimizers:
-            after(optimizer, saved)
-
-    keras.Model.set_state_tree = set_state_tree
-
-
-def patch_multi_set_weights(function: Callable[..., None]) -> None:
-    """Makes `MultiOptimizer.set_weights` `function(multi, weights, assign)`.
-
-    Keras's own method, `assign`, cuts the list by the inner optimizers' present
-    counts of variables, and a list of format 1 is shorter.
-    """
-    if multi := getattr(keras.optimizers, "MultiOptimizer", None):
-        multi.set_weights = functools.partialmethod(
-            function, assign=multi.set_weights
-        )
-
-
-@functools.cache
-def patch_embedding_call(lookup: Callable[[keras.Layer, Any], Any]) -> None:
-    """Has `Embedding.call` return `lookup(layer, inputs)`, unless that is None.
-
-    Subclasses reach the lookup through `super()`, so a patch of one layer would
-    miss it. Only `use_sparse_gradients` asks for this.
-    """
-    plain = keras.layers.Embedding.call
-
-    @functools.wraps(plain)
-    def call(self: keras.Layer, inputs: Any) -> Any:
-        rows = lookup(self, inputs)
-        return plain(self, inputs) if rows is None else rows
-
-    keras.layers.Embedding.call = call
-
-
-# Patches of one object, or for one block.
-
-
-def patch_train_function(model: keras.Model, make: Callable[..., Any]) -> None:
-    """Replaces the model's `make_train_function`.
-
-    It is the only call that comes after `compile` and before a step is traced,
-    which is when sparse lookups have to be set up.
-    """
-    shadow(model, "make_train_function", make)
-
-
-def patch_assign(variable: Variable, assign: Callable[[Any], Any]) -> None:
-    """Replaces one variable's `assign`.
-
-    It is the only point that a layer's write passes on every backend, in `fit`
-    and in any other loop.
-    """
-    shadow(variable, "assign", assign)
-
-
-def watch(target: Any, name: str, listener: Callable[[Any, Any], None]) -> None:
-    """Calls `listener(target, x)` after each call of the method `name` on `x`.
-
-    It replaces an earlier listener of its name. An optimizer hears in no other
-    way of a variable's `assign`, which moves state by name, or of a layer's
-    `load_own_variables`, which zeroes LoRA's factors.
-    """
-    listeners = dict(getattr(vars(target).get(name), "listeners", {}))
-    listeners[getattr(listener, "func", listener).__qualname__] = listener
-    shadow(target, name, _Hook(target, name, listeners))
-
-
-class _Hook:
-    """It does not keep its target alive, and a copy has no listener."""
-
-    def __init__(self, target: Any, name: str, listeners: Any) -> None:
-        self._target, self.listeners = weakref.ref(target), listeners
-        self._method = getattr(type(target), name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        target = self._target()
-        result = self._method(target, *args, **kwargs)
-        for listener in self.listeners.values():
-            listener(target, (*args, *kwargs.values())[0])
-        return result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method, self._target())
-
-
 def shadow(target: Any, name: str, value: Any) -> None:
     """Sets an attribute that neither Keras nor a backend tracks or saves."""
     vars(target)[name] = value
-
-
-@contextlib.contextmanager
-def replacing(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadows a method of one object, unseen by Keras's tracking.
-
-    JAX's sparse lookups replace `train_step` so, because Keras's own takes
-    the gradient of whole tables.
-    """
-    own = vars(target)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
-
-
-def watching_attention(
-    layer: keras.Layer, adjust: Callable[[Any, int], tuple[Any, Any]]
-) -> contextlib.AbstractContextManager[None]:
-    """Calls `adjust(logits, head_axis)` whenever an attention layer runs.
-
-    Masked logits are -inf. It returns a factor for each head's query and key.
-    The layer has no hook for its logits, so its method is replaced meanwhile.
-    """
-    attend = layer._compute_attention
-    is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
-
-    def adjusted(
-        query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        given = inspect.signature(attend).bind(
-            query, key, value, *args, **kwargs
-        )
-        pair = [keras.ops.cast(x, "float32") for x in (query, key)]
-        logits = keras.ops.einsum(
-            layer._dot_product_equation, *pair[:: 1 if is_grouped else -1]
-        ) / math.sqrt(query.shape[-1])
-        head_axis = -3 if is_grouped else -1 - 2 * len(layer._attention_axes)
-        masks = [given.arguments.get("attention_mask")]
-        if given.arguments.get("use_causal_mask"):
-            masks.append(layer._compute_causal_mask(query, value))
-        for mask in (x for x in masks if x is not None):
-            while len(mask.shape) < len(logits.shape):
-                mask = keras.ops.expand_dims(mask, head_axis)
-            logits = keras.ops.where(
-                keras.ops.cast(mask, "bool"), logits, -math.inf
-            )
-        scaled = [
-            keras.ops.cast(x * factor[:, None], query.dtype)
-            for x, factor in zip(pair, adjust(logits, head_axis))
-        ]
-        return attend(*scaled, value, *args, **kwargs)
-
-    return replacing(layer, "_compute_attention", adjusted)
 
 
 def precision(dtype: str) -> contextlib.AbstractContextManager[None]:

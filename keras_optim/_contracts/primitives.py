@@ -1,14 +1,22 @@
 """Operations on tensors whose best form depends on the backend."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from keras import ops
 
 from keras_optim._contracts.kernel import Gradient
+from keras_optim._tensors import cast
 from keras_optim._tensors import dtype_of
+from keras_optim._tensors import shape_of
+from keras_optim._types import Shape
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
+
+SAMPLE_SIZE = 32
+"""The entries of a weight that are compared to see whether it was replaced."""
 
 
 class Primitives:
@@ -67,3 +75,26 @@ class Primitives:
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         """Adds each row of `values` into its place among `count` rows."""
         return ops.segment_sum(values, places, count)
+
+    def sample(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        """A row for each tensor, with its entries at `sample_places`."""
+        rows = [
+            ops.take(ops.reshape(x, (-1,)), sample_places(shape_of(x)))
+            for x in tensors
+        ]
+        return ops.stack([cast(row, dtype) for row in rows])
+
+
+def sample_stride(shape: Shape) -> int:
+    """The distance between sampled entries. It does not repeat a column."""
+    size = math.prod(shape)
+    stride = max(size // SAMPLE_SIZE, 1)
+    while math.gcd(stride, size) > 1:
+        stride -= 1
+    return stride
+
+
+def sample_places(shape: Shape) -> np.ndarray:
+    """Evenly spaced places in the flat tensor. A small one repeats them."""
+    places = np.arange(SAMPLE_SIZE) * sample_stride(shape) % math.prod(shape)
+    return places.astype("int32" if places.max() < 2**31 else "int64")

@@ -80,6 +80,7 @@ class Hypers:
         weight_decay: That of the weight's group.
         decay: The share of the weight that decoupled decay takes away. It is
             0 where the decay goes into the gradient.
+        may_decay: 0 if the weight is excluded from decay, and else 1.
 
     Example:
 
@@ -90,6 +91,7 @@ class Hypers:
     learning_rate: Scalar
     weight_decay: Scalar
     decay: Scalar
+    may_decay: Scalar
 
     def __init__(self, values: Mapping[str, Scalar]) -> None:
         vars(self).update(values)
@@ -143,8 +145,9 @@ class Rule:
             Unlike with `Slot("exact")`, checkpoints that hold them in low bits
             open from every kind of store.
         shown_slots: Scalar slots that `summary()` shows for each weight.
-        low_bit_fault: What would go wrong with state in 8 or 16 bits. If there
-            is something, all slots count as `float32_slots`.
+        offset_slots: Those that hold the distance from the weight to another
+            point, such as an average. They go back to 0 when a user replaces
+            the weight.
         keras_order: The slots as Keras's class of this name saves them: tuple
             by tuple, and within one by weight. None if there is no such class.
         keras_names: That class's names for the slots, where they differ.
@@ -172,7 +175,7 @@ class Rule:
     optional_slots: tuple[str, ...] = ()
     float32_slots: tuple[str, ...] = ()
     shown_slots: tuple[str, ...] = ()
-    low_bit_fault: str | None = None
+    offset_slots: tuple[str, ...] = ()
     keras_order: tuple[tuple[str, ...], ...] | None = None
     keras_names: Mapping[str, str] = {}
     keras_clock: tuple[str, ...] = ()
@@ -248,12 +251,19 @@ class Rule:
         """Converts the arrays that Keras's class saved for one weight."""
         return state
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        """The clock after that many updates with constant `hyper`."""
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
+        """The clock after that many updates with constant `hyper`.
+
+        It is asked when state comes from Keras's class, and when a user assigns
+        `iterations`. In a compiled step `updates` is a float tensor. A method
+        that raises a `TypeError` for that leaves the clock as it is.
+        """
         return {}
 
 
-def beta_powers(updates: int, hyper: Hypers, *names: str) -> dict[str, Scalar]:
+def beta_powers(
+    updates: Scalar, hyper: Hypers, *names: str
+) -> dict[str, Scalar]:
     """For `clock_after`: each `<name>_power`, unless the beta is a function.
 
     Example:
@@ -302,14 +312,18 @@ class OrthogonalRule(Rule):
         """Returns the direction, in the weight's shape, and the next state."""
         raise NotImplementedError(f"{type(self).__name__} needs a `before`.")
 
-    def strip_width(self, fan_in: int, fan_out: int) -> int | None:
-        """The most lines of such a matrix that are orthogonalised together.
+    def uses_strips(self, view: MatrixView) -> bool:
+        """Whether `strip_width` applies to such a weight."""
+        return True
 
-        Its shorter side (the inputs, if it is square) is cut into the fewest
-        strips of one size that are no wider, and zeros fill up the last. Each
-        is normalised and orthogonalised by itself, which costs about `width /
-        side` of the whole. `after` gets whole blocks, with the usual RMS.
-        None leaves the matrix whole.
+    def strip_width(self, fan_in: int, fan_out: int) -> int | None:
+        """The most rows or columns that are orthogonalised together.
+
+        The shorter side of such a matrix (the inputs, if it is square) is cut
+        into the fewest equal strips that are no wider, and zeros fill up the
+        last. Each is normalised and orthogonalised by itself, which costs about
+        `width / side` of the whole. `after` gets whole blocks, with the usual
+        RMS. None leaves the matrix whole.
         """
         return None
 

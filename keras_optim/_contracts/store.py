@@ -24,6 +24,10 @@ class Store:
     def read(self, variable: Variable) -> Tensor:
         return ops.convert_to_tensor(variable, dtype_of(variable))
 
+    def read_shard(self, variable: Variable) -> Tensor:
+        """As `read`, but a sharded tensor is not gathered."""
+        return self.read(variable)
+
     def write(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
 

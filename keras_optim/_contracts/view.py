@@ -24,6 +24,8 @@ class MatrixView:
         input_axes: Empty if the weight is not read as matrices.
         batch_axes: Axes along which each index is a matrix of its own.
         splits: Sizes of the pieces that the last axis is cut into, if any.
+        is_per_example: Whether it is the kernel of a Dense layer that sees one
+            row an example, and not a sequence or an image.
 
     Example:
 
@@ -36,10 +38,16 @@ class MatrixView:
     input_axes: tuple[int, ...] = ()
     batch_axes: tuple[int, ...] = ()
     splits: tuple[int, ...] = ()
+    is_per_example: bool = False
 
     @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def axes(self) -> tuple[tuple[int, ...], ...]:
+        """All that decides which entries make up which matrix."""
+        return self.shape, self.input_axes, self.batch_axes, self.splits
 
     @property
     def row_axes(self) -> tuple[int, ...]:

@@ -88,8 +88,8 @@ class AdafactorRule(rules.Rule):
         )
         return {name: state[name] for name in kept}
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        return {"count": float(updates)}
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
+        return {"count": updates}
 
 
 def _mean(x: Tensor, axis: int) -> Tensor:

@@ -69,7 +69,7 @@ class AdamRule(rules.Rule):
         rate = hyper.learning_rate * hyper.correction
         return rate * m / (ops.sqrt(v) + hyper.epsilon_hat), new
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
         return rules.beta_powers(updates, hyper, "beta_1", "beta_2")
 
 

@@ -40,7 +40,7 @@ class AdamaxRule(rules.Rule):
         rate = hyper.learning_rate * hyper.correction
         return rate * m / (u + hyper.epsilon), {"momentum": m, "norm": u}
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
         return rules.beta_powers(updates, hyper, "beta_1")
 
 

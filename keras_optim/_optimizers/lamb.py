@@ -61,7 +61,7 @@ class LambRule(rules.Rule):
         step = hyper.learning_rate * (trust * direction)
         return step, {"momentum": m, "velocity": v}
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
         return rules.beta_powers(updates, hyper, "beta_1", "beta_2")
 
 

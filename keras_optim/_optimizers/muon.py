@@ -124,7 +124,7 @@ class Muon(rules.Optimizer):
         rms_rate: The update's root mean square under `scale="match_rms"`.
             `None` leaves the orthogonal matrix unscaled.
         model: The model whose layers and heads decide the routing. By default
-            it is found from the weights at build. It is never saved.
+            it is the compiled one, so a loop of your own has to pass it.
         scale: `"match_rms"`, `"original"` for `sqrt(max(1, out / in))`, or
             `"spectral"` for `sqrt(out / in)`.
         ns_coefficients: `"classic"`, `"polar_express"`, or one `(a, b, c)`
@@ -133,8 +133,8 @@ class Muon(rules.Optimizer):
             the device, and float32 without the fast path.
         normuon: Whether to even out the update over output neurons.
         strip_width: Each matrix's shorter side is cut into strips of at most
-            this many lines, which are orthogonalised each by itself. That is
-            far cheaper for wide layers. `None` leaves matrices whole.
+            this many rows or columns, which are orthogonalised each by itself.
+            That is far cheaper for wide layers. `None` leaves matrices whole.
         **kwargs: The arguments that every optimizer takes, such as `groups`
             and `state_dtype`. Keras's base arguments mean what they do there.
 

@@ -15,6 +15,7 @@ from keras_optim.rules import Tensor
 from keras_optim.rules import checks
 
 _WARMING = 0.96
+_TERMS = 20  # The later terms of the series are below float32's precision.
 
 
 class NadamRule(rules.Rule):
@@ -61,11 +62,15 @@ class NadamRule(rules.Rule):
         step = hyper.learning_rate * ahead / (ops.sqrt(v) + hyper.epsilon_hat)
         return step, {"momentum": m, "velocity": v}
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
         powers = rules.beta_powers(updates, hyper, "beta_2")
-        # After 1,000 updates the warm-up's factors are 1 in float64.
-        warmup = range(1, min(updates, 1000) + 1)
-        product = math.prod(1 - _WARMING**t / 2 for t in warmup)
+        # The warm-up's product of (1 - _WARMING**t / 2) over all t so far. The
+        # power series of each factor's logarithm sums over t in closed form.
+        logarithm = 0.0
+        for k in range(1, _TERMS + 1):
+            ratio = _WARMING**k
+            logarithm -= (1 - ratio**updates) * (ratio / (1 - ratio) / k / 2**k)
+        product = math.e**logarithm
         return powers | {
             "beta_1_product": hyper.beta_1**updates * product,
             "coldness": _WARMING**updates,

@@ -118,8 +118,8 @@ class ScheduleFreeRule(rules.Rule):
         factor = hyper.at_evaluation * (1 - hyper.beta_1)
         return weight - factor * (weight - state["iterate"])
 
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        counts = dict.fromkeys(("count", "averaged_count"), float(updates))
+    def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
+        counts = dict.fromkeys(("count", "averaged_count"), updates)
         return counts | rules.beta_powers(updates, hyper, "beta_2")
 
 

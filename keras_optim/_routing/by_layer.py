@@ -1,6 +1,8 @@
 """Roles from the layers that own the weights."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from collections.abc import Sequence
 
 import keras
@@ -36,11 +38,16 @@ def classify(owners: Owners, weights: Sequence[Variable]) -> list[Role]:
     named = [Named.of(weight) for weight in weights]
     result = by_name.classify(named)
     for i, weight in enumerate(weights):
-        if result[i].reason != "router" and id(weight) in layer_of:
+        if result[i].kind is not Kind.ROUTER and id(weight) in layer_of:
             result[i] = _role(layer_of[id(weight)], named[i]) or result[i]
+    per_example = _per_example_kernels(owners)
+    result = [
+        dataclasses.replace(role, is_per_example=id(weight) in per_example)
+        for weight, role in zip(weights, result)
+    ]
     of_modules = {
         key: role
-        for wrapper in _torch_wrappers(owners)
+        for wrapper in _torch_wrappers(owners.layers)
         for key, role in by_module.classify(wrapper).items()
     }
     return [of_modules.get(id(w), role) for w, role in zip(weights, result)]
@@ -50,14 +57,28 @@ def with_heads(
     owners: Owners, weights: Sequence[Variable], found: Sequence[Role]
 ) -> list[Role]:
     """The roles `found`, with the output heads set apart."""
-    wrappers = _torch_wrappers(owners)
     if owners.model is None:
-        return _guess_head(weights, found, wrappers, "no model holds it")
-    if (ids := heads.find(owners.model)) is None:
-        why = "the model cannot be traced"
-        return _guess_head(weights, found, wrappers, why)
+        return _guess_head(weights, found, [], "no model is known")
+    return _with_heads_of(owners.model, weights, found)
+
+
+def _with_heads_of(
+    model: keras.Layer, weights: Sequence[Variable], found: Sequence[Role]
+) -> list[Role]:
+    if inner := _inner_models(model):
+        result, rest = list(found), set(range(len(weights)))
+        for part in inner:
+            own = set(map(id, part.weights))
+            places = [i for i, w in enumerate(weights) if id(w) in own]
+            rest -= set(places)
+            of_part = functools.partial(_with_heads_of, part)
+            _revise(result, weights, places, of_part)
+        _revise(result, weights, sorted(rest), functools.partial(_guess, model))
+        return result
+    if (ids := heads.find(model)) is None:
+        return _guess(model, weights, found)
     return [
-        dataclasses.replace(role, kind=Kind.OTHER, reason="output head")
+        dataclasses.replace(role, kind=Kind.HEAD, reason="output head")
         if id(weight) in ids
         and role.kind is Kind.MATRIX
         and not Named.of(weight).name.startswith("lora_")
@@ -66,9 +87,54 @@ def with_heads(
     ]
 
 
-def _torch_wrappers(owners: Owners) -> list[keras.Layer]:
-    wrapper = layers.TorchModuleWrapper
-    return [x for x in owners.layers if isinstance(x, wrapper)]
+def _inner_models(model: keras.Layer) -> list[keras.Model]:
+    """The models to trace in place of one that has no `call`, such as a VAE."""
+    if type(model).call not in (keras.Model.call, keras.Layer.call):
+        return []
+    sublayers = internals.sublayers_of(model)
+    return [x for x in sublayers if isinstance(x, keras.Model)]
+
+
+def _revise(
+    result: list[Role],
+    weights: Sequence[Variable],
+    places: Sequence[int],
+    revised: Callable[[Sequence[Variable], Sequence[Role]], list[Role]],
+) -> None:
+    """Replaces the roles at these places by what `revised` makes of them."""
+    if places:
+        new = revised([weights[i] for i in places], [result[i] for i in places])
+        for i, role in zip(places, new):
+            result[i] = role
+
+
+def _guess(
+    model: keras.Layer, weights: Sequence[Variable], found: Sequence[Role]
+) -> list[Role]:
+    wrappers = _torch_wrappers(internals.layers_of(model))
+    return _guess_head(weights, found, wrappers, "the model cannot be traced")
+
+
+def _per_example_kernels(owners: Owners) -> set[int]:
+    """The ids of the Dense kernels whose input has one row an example."""
+    # `TimeDistributed` builds its layer for a single time step.
+    repeated = {
+        id(inner)
+        for layer in owners.layers
+        if isinstance(layer, layers.TimeDistributed)
+        for inner in internals.layers_of(layer)
+    }
+    return {
+        id(weight)
+        for layer in owners.layers
+        if isinstance(layer, layers.Dense) and id(layer) not in repeated
+        if len((layer.get_build_config() or {}).get("input_shape", ())) == 2
+        for weight in internals.own_weights(layer)
+    }
+
+
+def _torch_wrappers(candidates: Sequence[keras.Layer]) -> list[keras.Layer]:
+    return [x for x in candidates if isinstance(x, layers.TorchModuleWrapper)]
 
 
 def _guess_head(

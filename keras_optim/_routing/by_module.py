@@ -58,7 +58,7 @@ def _role(module: Any, path: str, name: str, rank: int) -> Role | None:
             return role(Kind.OTHER, "depthwise kernel", range(1, rank))
         return role(Kind.MATRIX, "convolution", range(1, rank))
     if "Linear" in types and "router" in path.rpartition(".")[2]:
-        return role(Kind.OTHER, "router", [1])
+        return role(Kind.ROUTER, "router", [1])
     if types & {"Linear", "MultiheadAttention", "RNNBase", "RNNCellBase"}:
         return role(Kind.MATRIX, roles.HIDDEN.reason, [1])
     if "embed" in name or "token" in name:

@@ -54,7 +54,7 @@ def guess_head(
                 f"last Dense kernel, taken for the only output head ({why})"
             )
             result[i] = dataclasses.replace(
-                found[i], kind=Kind.OTHER, reason=reason
+                found[i], kind=Kind.HEAD, reason=reason
             )
             break
     return result
@@ -89,7 +89,7 @@ def _role(weights: Sequence[Named], i: int) -> Role:
         return roles.UNTIED_HEAD
     if name.endswith("kernel"):
         if is_router(weights, i):
-            return role(Kind.OTHER, "router", [0])
+            return roles.ROUTER
         return _kernel(weights, i)
     if _TABLE_NAME.search(name) or "embedding" in weight.layer:
         return roles.table(rank)
@@ -98,7 +98,7 @@ def _role(weights: Sequence[Named], i: int) -> Role:
     if sum(size > 1 for size in weight.shape) < 2 and rank > 2:
         return roles.VECTOR
     if rank == 2 and "router" in name:
-        return role(Kind.OTHER, "router", [0])
+        return roles.ROUTER
     return role(Kind.MATRIX, "matrix", [0]) if rank == 2 else roles.UNKNOWN
 
 

@@ -1,10 +1,10 @@
 """Finds the model and the layers that an optimizer's weights belong to."""
 
-import gc
 import inspect
 import traceback
+from collections.abc import Iterable
+from collections.abc import Iterator
 from collections.abc import Sequence
-from typing import Any
 from typing import NamedTuple
 
 import keras
@@ -14,73 +14,59 @@ from keras_optim._types import Variable
 
 
 class Owners(NamedTuple):
-    """Where an optimizer's weights belong.
+    """Where an optimizer's weights belong. It is all empty without a model.
 
     Attributes:
-        model: None if no model holds them all.
-        layers: All of the model's, or else those that own one of the weights.
+        trained: The model that the optimizer trains.
+        model: The smallest model inside `trained` that holds all the weights.
+            Its outputs decide which weights are heads.
+        layers: All layers of `trained`.
     """
 
+    trained: keras.Layer | None = None
     model: keras.Layer | None = None
     layers: Sequence[keras.Layer] = ()
 
-
-def owners_of(optimizer: Any, weights: Sequence[Variable]) -> Owners:
-    """Finds the model that holds `weights`, bare variables aside.
-
-    One that is compiled with `optimizer` wins, and then the smallest. Keras has
-    no link from a variable to its layer, so all live layers are searched.
-    """
-
-    def held(layers: Sequence[keras.Layer]) -> set[int]:
-        return {id(w) for layer in layers for w in internals.own_weights(layer)}
-
-    def is_compiled(model: keras.Layer) -> bool:
-        compiled = internals.unwrapped(getattr(model, "optimizer", None))
-        return any(x is optimizer for x in compiled)
-
-    def rank(model: keras.Layer) -> tuple[Any, ...]:
-        layers, outputs = (
-            internals.layers_of(model),
-            internals.graph_outputs(model) or (),
-        )
-        size = len(held(layers)), len(layers), len(outputs)
-        return not is_compiled(model), size, model.name
-
-    def search() -> Owners:
-        live, wanted = _live_layers(), set(map(id, weights))
-        owners = [x for x in live if wanted & held([x])]
-        wanted &= held(owners)
-        models = [x for x in live if wanted and isinstance(x, keras.Model)]
-        if models := [
-            x for x in models if wanted <= held(internals.layers_of(x))
-        ]:
-            model = min(models, key=rank)
-            return Owners(model, internals.layers_of(model))
-        return Owners(None, sorted(owners, key=lambda layer: layer.name))
-
-    found = search()
-    if not found.layers or is_compiled(found.model):
-        return found
-    del found
-    gc.collect()  # A discarded model must not count.
-    return search()
+    @classmethod
+    def within(
+        cls, trained: keras.Layer, weights: Sequence[Variable]
+    ) -> "Owners":
+        """Variables that `trained` does not hold are left out of the choice."""
+        layers = internals.layers_of(trained)
+        wanted = set(map(id, weights)) & _held(trained)
+        holders = [
+            x
+            for x in layers
+            if x is trained or isinstance(x, keras.Model)
+            if wanted <= _held(x)
+        ]
+        smallest = min(holders, key=lambda x: len(internals.layers_of(x)))
+        return cls(trained, smallest, layers)
 
 
-def _live_layers() -> list[keras.Layer]:
-    def layers_in(objects: list[Any]) -> list[keras.Layer]:
-        layers = [x for x in objects if issubclass(type(x), keras.Layer)]
-        return list(filter(internals.is_initialised, layers))
+def first_holding(
+    models: Iterable[keras.Model | None], weights: Sequence[Variable]
+) -> Owners:
+    """The owners within the first of `models` that holds the most `weights`."""
+    wanted = set(map(id, weights))
+    known = [x for x in models if x is not None and wanted & _held(x)]
+    if not known:
+        return Owners()
+    best = max(known, key=lambda x: len(wanted & _held(x)))
+    return Owners.within(best, weights)
 
-    # `gc.freeze()` hides objects, but a model in `fit` is also on the stack.
-    callers = [
-        frame.f_locals.get("self")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_code.co_varnames[:1] == ("self",)
-    ]
-    inside = [
-        x for caller in layers_in(callers) for x in internals.layers_of(caller)
-    ]
-    return list(
-        {id(x): x for x in layers_in(gc.get_objects()) + inside}.values()
-    )
+
+def calling_models() -> Iterator[keras.Model]:
+    """The models whose methods this thread is inside, the innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.Model) and internals.is_initialised(
+                owner
+            ):
+                yield owner
+
+
+def _held(model: keras.Layer) -> set[int]:
+    layers = internals.layers_of(model)
+    return {id(w) for layer in layers for w in internals.own_weights(layer)}

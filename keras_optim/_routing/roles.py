@@ -14,19 +14,25 @@ from keras_optim._types import Variable
 class Kind(enum.Enum):
     MATRIX = enum.auto()  # A hidden linear map.
     TABLE = enum.auto()
-    OTHER = enum.auto()  # A head, a router or a depthwise kernel.
+    HEAD = enum.auto()  # A linear map that gives an output of the model.
+    ROUTER = enum.auto()  # It chooses among experts.
+    OTHER = enum.auto()  # Such as a depthwise kernel.
     VECTOR = enum.auto()  # A bias, scale or slope, of any rank.
     UNKNOWN = enum.auto()  # Its axes cannot be told.
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """A weight's kind, and its axes in case it is treated as matrices."""
+    """A weight's kind, and its axes in case it is treated as matrices.
+
+    `reason` is only shown to users. `is_per_example` is `MatrixView`'s.
+    """
 
     kind: Kind
     reason: str
     input_axes: tuple[int, ...] = ()
     batch_axes: tuple[int, ...] = ()
+    is_per_example: bool = False
 
 
 def role(
@@ -39,7 +45,8 @@ VECTOR = Role(Kind.VECTOR, "bias, scale or scalar")
 UNKNOWN = Role(Kind.UNKNOWN, "its axes cannot be told")
 HIDDEN = role(Kind.MATRIX, "hidden kernel", [0])
 LORA = role(Kind.MATRIX, "LoRA factor", [0])
-UNTIED_HEAD = role(Kind.OTHER, "output head", [0])
+UNTIED_HEAD = role(Kind.HEAD, "output head", [0])
+ROUTER = role(Kind.ROUTER, "router", [0])
 
 
 def table(rank: int) -> Role:

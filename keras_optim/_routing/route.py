@@ -20,6 +20,7 @@ class Route:
         rate_groups: The named groups that may replace its
             `learning_rate_scale`. The last that has one does.
         decay_groups: The same for `weight_decay`.
+        is_chosen: Whether a `Group` chose its rule or its axes.
     """
 
     path: str
@@ -31,6 +32,7 @@ class Route:
     option_groups: tuple[int, ...] = ()
     rate_groups: tuple[str, ...] = ()
     decay_groups: tuple[str, ...] = ()
+    is_chosen: bool = False
 
     @property
     def never_decays(self) -> bool:
@@ -43,7 +45,10 @@ class Route:
 
     def to_config(self) -> dict[str, Any]:
         config = dataclasses.asdict(self)
-        view = {key: list(x) for key, x in config.pop("view").items()}
+        view = {
+            key: list(x) if isinstance(x, tuple) else x
+            for key, x in config.pop("view").items()
+        }
         groups = {key: list(config.pop(key)) for key in _GROUP_FIELDS}
         return config | view | {key: x for key, x in groups.items() if x}
 
@@ -51,9 +56,13 @@ class Route:
     def from_config(cls, config: dict[str, Any]) -> "Route":
         fields = dict(config)
         names = [field.name for field in dataclasses.fields(MatrixView)]
-        view = MatrixView(*(tuple(fields.pop(name)) for name in names))
+        view = MatrixView(*(_hashable(fields.pop(name)) for name in names))
         fields |= {key: tuple(fields.get(key, ())) for key in _GROUP_FIELDS}
         return cls(view=view, **fields)
+
+
+def _hashable(value: Any) -> Any:
+    return value if isinstance(value, bool) else tuple(value)
 
 
 @dataclasses.dataclass(frozen=True)

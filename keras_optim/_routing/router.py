@@ -25,7 +25,6 @@ from keras_optim._routing.selection import Selection
 FALLBACK = "adamw"
 """What most optimizers for matrices use for every other weight."""
 
-_RULE_BY_GROUP, _AXES_BY_GROUP = "set by a Group", "axes set by a Group"
 _MATRIX_FIELDS = ("input_axes", "batch_axes", "splits")
 
 
@@ -67,7 +66,7 @@ class Router:
         named = candidates.named
         if _is_on_matrices(self.rule):
             found = self.roles(candidates)
-        else:  # Heads change nothing, and finding them takes time.
+        else:  # Heads change nothing here, and finding them takes time.
             found = by_layer.classify(self.owners, candidates.weights)
         fields: list[dict[str, Any]] = [{} for _ in named]
         for i in Selection(tuple(self.excluded)).select(candidates):
@@ -94,8 +93,9 @@ class Router:
         routes = [dataclasses.replace(x, view=views[x.view]) for x in routes]
         unknown = [
             f"{route.path} {route.view.shape}"
-            for route, role in zip(routes, found)
-            if role.kind is Kind.UNKNOWN and route.reason == role.reason
+            for route, role, own in zip(routes, found, fields)
+            if role.kind is Kind.UNKNOWN and _is_on_matrices(self.rule)
+            if route.rule != OVERWRITE and not {"rule", "input_axes"} & {*own}
         ]
         if unknown:
             warnings.warn(
@@ -107,8 +107,12 @@ class Router:
         return routes
 
     def roles(self, candidates: Candidates) -> list[Role]:
-        found = by_layer.classify(self.owners, candidates.weights)
-        return by_layer.with_heads(self.owners, candidates.weights, found)
+        """Each weight's role. The model is traced for them only once."""
+        if candidates.roles is None:
+            weights = candidates.weights
+            found = by_layer.classify(self.owners, weights)
+            candidates.roles = by_layer.with_heads(self.owners, weights, found)
+        return candidates.roles
 
     def _undecayed(self, candidates: Candidates) -> set[int]:
         chosen = self.undecayed.by_saved_paths(candidates)
@@ -138,13 +142,15 @@ class Router:
             is_table = role.kind is Kind.TABLE and self.tables_are_matrices
             if not (role.kind is Kind.MATRIX or is_table or has_axes):
                 rule = self.fallback
-            reason = _AXES_BY_GROUP if has_axes else role.reason
+            reason = "axes set by a Group" if has_axes else role.reason
             decay = 0.0 if role.kind is Kind.VECTOR else None
+        is_chosen = has_axes and _is_on_matrices(self.rule)
         if "rule" in fields:
             if not (
                 _is_on_matrices(fields["rule"]) and role.kind is Kind.VECTOR
             ):
                 rule, reason = fields["rule"], fields["reason"]
+                is_chosen = "rule_by_group" in fields
         if 0 in weight.shape and _is_on_matrices(rule):
             rule, reason = self.fallback, "it has no entries"
         return Route(
@@ -156,10 +162,10 @@ class Router:
             reason,
             fields.get("learning_rate_scale", 1.0),
             fields.get("weight_decay", decay),
-            *(
-                tuple(fields.get(key, ()))
-                for key in ("option_groups", "rate_groups", "decay_groups")
-            ),
+            tuple(fields.get("option_groups", ())),
+            tuple(fields.get("rate_groups", ())),
+            tuple(fields.get("decay_groups", ())),
+            is_chosen=is_chosen,
         )
 
 
@@ -173,12 +179,11 @@ def keeping_rules(
     """
 
     def kept(new: Route, old: Route) -> Route:
-        is_chosen = {new.reason, old.reason} & {_RULE_BY_GROUP, _AXES_BY_GROUP}
         is_same = (new.rule, new.view.input_axes) == (
             old.rule,
             old.view.input_axes,
         )
-        if is_chosen or is_same:
+        if new.is_chosen or old.is_chosen or is_same:
             return new
         return dataclasses.replace(
             new, rule=old.rule, view=old.view, reason=old.reason
@@ -195,7 +200,7 @@ def _add_group(fields: dict[str, Any], group: Group, place: int) -> None:
     if "weight_decay" in group.options:
         given = {"weight_decay": None} | given
     if group.rule:
-        given["reason"] = _RULE_BY_GROUP
+        given |= {"reason": "set by a Group", "rule_by_group": True}
     fields |= given
     for field, key in zip(RATE_FIELDS, ("rate_groups", "decay_groups")):
         earlier = [] if field in given else fields.get(key, [])
@@ -242,7 +247,11 @@ def _view(weight: Named, role: Role, fields: dict[str, Any]) -> MatrixView:
         )
     pieces = tuple(splits) if len(splits) > 1 else ()
     return MatrixView(
-        shape, tuple(sorted(inputs)), tuple(sorted(batch)), pieces
+        shape,
+        tuple(sorted(inputs)),
+        tuple(sorted(batch)),
+        pieces,
+        role.is_per_example,
     )
 
 

@@ -13,6 +13,7 @@ import keras
 
 from keras_optim import _checks as checks
 from keras_optim._routing.roles import Named
+from keras_optim._routing.roles import Role
 from keras_optim._types import Variable
 
 
@@ -28,7 +29,8 @@ def matches(pattern: str, path: str) -> bool:
 class Candidates:
     """The weights that an optimizer is being built for.
 
-    `frozen` are the model's others, where the model is known.
+    `frozen` are the model's other weights, where the model is known. `roles`
+    keeps the result of `Router.roles`.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Candidates:
         frozen: Sequence[Variable] = (),
     ) -> None:
         self.frozen = frozen
+        self.roles: list[Role] | None = None
         self.weights = weights
         self.named = [Named.of(weight) for weight in weights]
         self.paths = [weight.path for weight in self.named]

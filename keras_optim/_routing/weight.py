@@ -15,6 +15,7 @@ from keras_optim._routing.route import Route
 RoleName = Literal["hidden", "lora", "head", "table", "vector", "other"]
 _NAMES: dict[Kind, RoleName] = {
     Kind.MATRIX: "hidden",
+    Kind.HEAD: "head",
     Kind.TABLE: "table",
     Kind.VECTOR: "vector",
 }
@@ -32,6 +33,7 @@ class Weight:
         view: Its shape, and its axes if they are known.
         read: Returns its values.
         matches: The names of the `Match` arguments that select it.
+        frozen_input: The model's previous matrix, if that one is frozen.
 
     Example:
 
@@ -45,6 +47,7 @@ class Weight:
     view: MatrixView
     read: Callable[[], np.ndarray]
     matches: frozenset[str] = frozenset()
+    frozen_input: "Weight | None" = None
 
     @property
     def fans(self) -> tuple[int, int]:
@@ -58,8 +61,6 @@ class Weight:
 def name_of(route: Route, role: roles.Role) -> RoleName:
     if route.path.rpartition("/")[2].startswith("lora_"):
         return "lora"
-    if role.kind is Kind.OTHER and roles.UNTIED_HEAD.reason in role.reason:
-        return "head"
     return _NAMES.get(role.kind, "other")
 
 

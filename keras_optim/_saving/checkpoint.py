@@ -14,12 +14,12 @@ import numpy as np
 
 from keras_optim._backends import BACKEND
 from keras_optim._contracts.rule import family_of
+from keras_optim._migrations.version import FORMAT_VERSION
 from keras_optim._routing import matching
 from keras_optim._routing.roles import Named
 from keras_optim._routing.route import OVERWRITE
 from keras_optim._routing.route import Route
 from keras_optim._saving import runs
-from keras_optim._saving import saved_routes
 from keras_optim._saving.runs import RATE
 from keras_optim._saving.runs import Run
 from keras_optim._saving.runs import Setup
@@ -36,7 +36,8 @@ from keras_optim._types import Variable
 
 Arrays = dict[str, np.ndarray]
 MANIFEST = "manifest"
-_TINY = np.float32(1e-30)
+# A saved rate below this share of the constructed one is named in a warning.
+_SPENT = 0.01
 
 
 class Saved(NamedTuple):
@@ -52,6 +53,7 @@ class Saved(NamedTuple):
             keys.NO_REMAINDER,
             keys.AVERAGE,
             keys.HAS_AVERAGE,
+            keys.SAMPLES,
             *accumulate.KEYS,
         )
         arrays = {key: x for key, x in self.arrays.items() if key in kept}
@@ -64,7 +66,12 @@ def arrays_of(plan: Plan) -> Arrays:
         variables |= {f"{p.index}.{key}": v for key, v in p.state.items()}
         for name, v in p.recipe.clock.items() if p.recipe.is_split else ():
             variables[f"{p.index}.clock.{name}"] = v
-    return {key: BACKEND.to_host(v) for key, v in variables.items()}
+    arrays = {key: BACKEND.to_host(v) for key, v in variables.items()}
+    if plan.watched:
+        samples = BACKEND.to_host(plan.tracking.weight_samples)
+        for row, p in enumerate(plan.watched):
+            arrays[f"{p.index}.{keys.SAMPLES}"] = samples[:, row]
+    return arrays
 
 
 class Checkpoint:
@@ -74,7 +81,7 @@ class Checkpoint:
         arrays: By key.
         routes: Those of the weights that `arrays` belong to.
         assigned: The hyperparameters to take over.
-        run: None in format 1.
+        run: None if the file does not record its run.
         keeps_place: Whether schedules go on from the saved step.
         is_same_rate: Whether the next step has the rate of the saved run.
         notes: What the user has yet to be told.
@@ -93,16 +100,15 @@ class Checkpoint:
         self._has_noted_rules = False
 
     @classmethod
-    def parse(cls, arrays: Arrays) -> "Checkpoint":
-        manifest = json.loads(arrays.pop(MANIFEST).tobytes())
-        saved_routes.check_version(manifest["version"])
-        routing, run = manifest["routing"], manifest.get("run")
+    def parse(cls, arrays: Arrays, manifest: dict[str, Any]) -> "Checkpoint":
+        """`manifest` is in today's format."""
+        routing, run = manifest["routing"], manifest["run"]
         routes = SavedRoutes.from_config(routing) if routing else None
         return cls(arrays, routes, manifest["assigned"], run and Run(**run))
 
     def write(self, store: Any, counters: Counters) -> None:
         manifest = {
-            "version": saved_routes.FORMAT_VERSION,
+            "version": FORMAT_VERSION,
             "routing": self.routes.to_config() if self.routes else None,
             "assigned": self.assigned,
             "run": self.run and self.run._asdict(),
@@ -136,6 +142,25 @@ class Checkpoint:
             self.notes.append(
                 f"The file holds state of the rule {foreign!r}. Weights that "
                 "get another rule here start fresh."
+            )
+
+    def note_if_spent(self, ours: Setup) -> None:
+        """Deals with a run whose rate has fallen so far that it has ended."""
+        calls = int(np.ravel(self.arrays.get("iterations", 0))[0])
+        rate, initial = self.assigned.get(RATE), ours.initial_rate
+        if self.keeps_place and ours.has_ended(calls):
+            self.keeps_place = False
+            self.notes.append(
+                f"The saved run has ended: from its step {calls} on, the "
+                "schedule gives a rate of 0. So the schedule starts again at "
+                "its step 0."
+            )
+        elif rate is not None and initial and rate < _SPENT * initial:
+            self.notes.append(
+                f"The saved run had lowered its learning rate to {rate:g}, "
+                f"which now replaces {initial:g}. To start fresh, assign "
+                f"`optimizer.learning_rate = {initial:g}` and call "
+                "`optimizer.reset_state()`."
             )
 
     def pair(self, plan: Plan, merged: Container[Parameter]) -> list[Saved]:
@@ -269,9 +294,8 @@ class Checkpoint:
                 x.without_slots() if _holds_rate(x.parameter) else x
                 for x in found
             ]
-        if not self.keeps_place:
-            found = list(map(_past_restart, found))
-        elif self._keeps_sums(plan.gradient_accumulation_steps or 1):
+        micro_batches = plan.gradient_accumulation_steps or 1
+        if self.keeps_place and self._keeps_sums(micro_batches):
             return found
         if any(np.any(x.arrays.get(keys.ACCUMULATOR, 0)) for x in found):
             self.notes.append(
@@ -292,7 +316,7 @@ class Checkpoint:
     def _keeps_sums(self, micro_batches: int) -> bool:
         if self.run is not None:
             return self.run.micro_batches == micro_batches
-        # Format 1 does not record `gradient_accumulation_steps`. Its sums are
+        # The file does not record `gradient_accumulation_steps`. Its sums are
         # kept if they are non-zero exactly when an update is under way.
         sums = [
             x for k, x in self.arrays.items() if k.endswith(keys.ACCUMULATOR)
@@ -334,20 +358,6 @@ def _holds_rate(parameter: Parameter) -> bool:
     return rule.holds_rate and bool(parameter.formats or rule.clock)
 
 
-def _past_restart(saved: Saved) -> Saved:
-    """Keeps a beta power that has underflowed from looking zeroed at step 1.
-
-    See `clocks.restarted`.
-    """
-    starts = saved.parameter.rule.clock
-    return saved._replace(
-        clock={
-            name: np.where(starts[name] and x == 0, _TINY, x)
-            for name, x in saved.clock.items()
-        }
-    )
-
-
 def _change_of_meaning(saved: Saved, route: Route) -> str | None:
     """Why the file's slots cannot serve the weight's rule, if they cannot."""
     parameter, arrays, clock = saved
@@ -372,6 +382,6 @@ def _change_of_meaning(saved: Saved, route: Route) -> str | None:
             return f"the file lacks `{key}{SCALE}`"
         if arrays[key].shape != (parameter.shape if shape is None else shape):
             return f"`{key}` has another shape"
-        if shape and route.view != parameter.view:
+        if shape and route.view.axes != parameter.view.axes:
             return "its matrices have other axes"
     return None

@@ -10,8 +10,8 @@ import keras
 from keras_optim._arguments import arguments
 from keras_optim._arguments import groups
 from keras_optim._arguments.settings import Settings
+from keras_optim._migrations.version import FORMAT_VERSION
 from keras_optim._routing.selection import Selection
-from keras_optim._saving import saved_routes
 from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._types import Variable
 
@@ -21,12 +21,10 @@ class RoutingConfig(NamedTuple):
 
     Attributes:
         undecayed: From `exclude_from_weight_decay`. Keras's configs have none.
-        had_model: Whether the optimizer was given `model=`.
         routes: The resolved routing, if there is one yet.
     """
 
     undecayed: Selection | None
-    had_model: bool
     routes: SavedRoutes | None
 
 
@@ -41,14 +39,13 @@ def write(
     values = {name: x.current(settings) for name, x in declared.items()}
     values["groups"] = groups.resolved(values["groups"], weights)
     kept = [k for k in settings.keeps_state_for if settings.hypers[k].is_off]
-    undecayed, had_model, routes = routing
+    undecayed, routes = routing
     return {
         "name": optimizer.name,
         **{name: x.serialize(values[name]) for name, x in declared.items()},
-        "format_version": saved_routes.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "excluded_from_weight_decay": (undecayed or Selection()).to_config(),
         **({"keeps_state_for": sorted(kept)} if kept else {}),
-        **({"had_model": True} if had_model else {}),
         "resolved_routing": routes.to_config() if routes else None,
     }
 
@@ -56,15 +53,17 @@ def write(
 def read(
     cls: type, config: Mapping[str, Any], custom_objects: Any
 ) -> tuple[dict[str, Any], Sequence[str], RoutingConfig]:
-    """The arguments for `cls`, its `keeps_state_for`, and its routing."""
+    """The arguments for `cls`, its `keeps_state_for`, and its routing.
+
+    `config` is in today's format.
+    """
     config = dict(config)
-    saved_routes.check_version(config.pop("format_version", 1))
+    del config["format_version"]
     undecayed = config.pop("excluded_from_weight_decay", None)
     routes = config.pop("resolved_routing", None)
     kept = config.pop("keeps_state_for", ())
     routing = RoutingConfig(
         Selection.from_config(undecayed) if undecayed else None,
-        config.pop("had_model", False),
         SavedRoutes.from_config(routes) if routes else None,
     )
     for name, argument in arguments.declared(cls).items():

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from keras import ops
 
+from keras_optim._arguments.settings import Schedule
 from keras_optim._contracts.rule import RULES
-from keras_optim._saving import assignments
+from keras_optim._contracts.rule import Hypers
+from keras_optim._contracts.rule import Options
 from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import MANIFEST
 from keras_optim._saving.checkpoint import Arrays
@@ -17,6 +20,7 @@ from keras_optim._saving.runs import Setup
 from keras_optim._state import keys
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
+from keras_optim._types import Scalar
 from keras_optim._types import Shape
 
 
@@ -91,7 +95,7 @@ class KerasCheckpoint(Checkpoint):
             Saved(
                 p,
                 _as_ours(p, saved[p.index]) | flags,
-                assignments.clock_after(plan, p, updates)
+                _clock_after(plan, p, updates)
                 | ({} if p.is_overwritten else clock),
             )
             for p in plan.parameters
@@ -147,7 +151,7 @@ def listed(tree: Mapping[str, Any], plan: Plan, rule: str) -> list[Any] | None:
     # Keras gives no name to the scalars of a clock.
     updates = int(tree[counter]) // (plan.gradient_accumulation_steps or 1)
     ruled = next(p for p in plan.parameters if not p.is_overwritten)
-    clock = assignments.clock_after(plan, ruled, updates)
+    clock = _clock_after(plan, ruled, updates)
     scalars = [clock[name] for name in RULES[rule].keras_clock]
     return [*(tree[path] for path in paths), *scalars]
 
@@ -197,3 +201,24 @@ def _shape(parameter: Parameter, key: str) -> Shape | None:
     if key in (keys.AVERAGE, keys.ACCUMULATOR):
         return parameter.shape
     return parameter.rule.keras_shape(key, parameter.view)
+
+
+def _clock_after(plan: Plan, parameter: Parameter, updates: int) -> Arrays:
+    """What the rule knows of its clock after that many updates."""
+    calls = updates * (plan.gradient_accumulation_steps or 1)
+    hyper = _Arguments(parameter.recipe.options, calls)
+    clock = parameter.rule.clock_after(updates, hyper)
+    return {name: np.asarray(value) for name, value in clock.items()}
+
+
+class _Arguments(Hypers):
+    """A rule's arguments as numbers, with schedules at the step `calls`."""
+
+    def __init__(self, options: Options, calls: int) -> None:
+        self._options, self._calls = options, calls
+
+    def __getattr__(self, name: str) -> Scalar:
+        value = getattr(self._options, name)
+        if isinstance(value, Schedule):
+            return float(value(ops.convert_to_tensor(self._calls)))
+        return float(value()) if callable(value) else value

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_optim._backends import BACKEND
-from keras_optim._saving import remainders
+from keras_optim._migrations.remainders import OldRemainders
 from keras_optim._saving.checkpoint import Arrays
 from keras_optim._saving.checkpoint import Saved
 from keras_optim._state.bucket import grouped
 from keras_optim._state.formats import CODES
 from keras_optim._state.formats import Format
+from keras_optim._state.keys import NO_REMAINDER
+from keras_optim._state.keys import REMAINDER
+from keras_optim._state.keys import SAMPLES
 from keras_optim._state.keys import SCALE
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -41,10 +45,9 @@ def on_other_clocks(plan: Plan, paired: list[Saved]) -> list[list[Parameter]]:
     ]
 
 
-def restore(plan: Plan, paired: list[Saved]) -> None:
+def restore(plan: Plan, paired: list[Saved], remainders: OldRemainders) -> None:
     """Sets all of the plan's state: what is not saved starts fresh."""
     values: dict[int, Any] = {}
-    plan.old_remainders.clear()
     for parameter, saved, clock in paired:
         arrays = dict(saved)
         for format_ in parameter.formats.values():
@@ -64,7 +67,14 @@ def restore(plan: Plan, paired: list[Saved]) -> None:
             BACKEND.assign(variable, values[id(variable)])
         else:
             BACKEND.assign(variable, fill(shape_of(variable), variable.dtype))
-    remainders.settle(plan, values)
+    remainders.take_among(plan, values)
+    if (variable := plan.tracking.weight_samples) is not None:
+        found = {x.parameter: x.arrays.get(SAMPLES) for x in paired}
+        samples = np.zeros(shape_of(variable))
+        for row, parameter in enumerate(plan.watched):
+            if (saved_samples := found.get(parameter)) is not None:
+                samples[:, row] = saved_samples
+        BACKEND.assign(variable, samples)
 
 
 def check_codes(plan: Plan, value_of: Callable[[Variable], Any]) -> None:
@@ -102,3 +112,21 @@ def _converted(
     }
     values = theirs.decode(tensors, compute_dtype)
     return ours.encode(values, ops.zeros((), "int32"), 0)
+
+
+def with_either_rounding(
+    plan: Plan, pairs: list[tuple[Variable, np.ndarray]]
+) -> list[tuple[Variable, np.ndarray]]:
+    """Lets a list that was made under one rounding fit the other."""
+    other_shapes = {
+        id(p.state[key]): shape
+        for p in plan.parameters
+        for key, shape in ((REMAINDER, ()), (NO_REMAINDER, p.shape))
+        if key in p.state and (p.shape or key == NO_REMAINDER)
+    }
+    return [
+        (v, np.zeros(shape_of(v), "int16"))
+        if other_shapes.get(id(v)) == x.shape
+        else (v, x)
+        for v, x in pairs
+    ]

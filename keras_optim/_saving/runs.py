@@ -1,6 +1,7 @@
 """What a file records of its run, to tell resuming from fine-tuning."""
 
 import copy
+import math
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_optim._arguments.settings import number_in
 from keras_optim._backends import BACKEND
-from keras_optim._saving import old_schedules
+from keras_optim._migrations import schedules as old_schedules
 
 RATE = "learning_rate"
 _CALLABLE = "a callable"
@@ -25,7 +26,7 @@ class Run(NamedTuple):
     Attributes:
         rule: The optimizer's own.
         rates: The learning rate as it was constructed, and (step, rate) pairs
-            for every schedule. Format 2 has a schedule's config instead.
+            for every schedule.
         micro_batches: The calls in one update.
         rate: The learning rate that the run had reached, if it is a number.
     """
@@ -79,8 +80,27 @@ class Setup(NamedTuple):
         theirs, reached = saved.rates.get(RATE), saved.rate
         if isinstance(theirs, list) and theirs:
             reached = theirs[-1][1]
-        reached = reached and float(np.float32(reached))
-        return self._constructed_rate() in (theirs, reached)
+        ours = self._constructed_rate()
+        if isinstance(ours, str):
+            return ours == theirs
+        numbers = (x for x in (theirs, reached) if isinstance(x, float | int))
+        return any(_agree([ours], [x]) for x in numbers)
+
+    def has_ended(self, calls: int) -> bool:
+        """Whether the rate is a schedule that gives 0 from this call on."""
+        if not calls or RATE not in self.schedules:
+            return False
+        later = [min(calls + 4**k - 1, 2**31 - 1) for k in range(12)]
+        return all(
+            self._values(self.schedules[RATE], [x]) == [0] for x in later
+        )
+
+    def sampled(self, calls: int, name: str, record: Any) -> list[Any]:
+        """The pairs of `Run.rates` for an older record of a schedule."""
+        schedule = old_schedules.schedule_of(record, self.schedules.get(name))
+        if schedule is None:  # No schedule of ours will agree with this.
+            return [(0, math.nan)] if calls else []
+        return list(zip(_sample(calls), self._values(schedule, _sample(calls))))
 
     def describe_rate(self) -> str:
         return describe([] if RATE in self.schedules else self.rate)
@@ -96,13 +116,9 @@ class Setup(NamedTuple):
         theirs, steps = saved.rates.get(name), _sample(calls)
         if isinstance(theirs, list):
             steps, rates = [x[0] for x in theirs], [x[1] for x in theirs]
-        elif isinstance(theirs, dict):
-            if old_schedules.describes(theirs, schedule):
-                return True
-            if (rebuilt := old_schedules.rebuilt(theirs)) is None:
-                return False
-            rates = self._values(rebuilt, steps)
-        elif isinstance(theirs, float) and theirs == np.float32(saved.rate):
+        elif isinstance(theirs, float) and _agree(
+            [theirs], [saved.rate or 0.0]
+        ):
             rates = [theirs] * len(steps)
         else:
             return not calls
@@ -128,7 +144,7 @@ def describe(rate: Any) -> str:
     """A learning rate, or its entry in `Run.rates`, for a message."""
     if isinstance(rate, float | int):
         return f"{RATE}={rate:g}"
-    return "a schedule" if isinstance(rate, list | dict) else _CALLABLE
+    return "a schedule" if isinstance(rate, list) else _CALLABLE
 
 
 def _sample(calls: int) -> list[int]:

@@ -8,18 +8,6 @@ from keras_optim._routing.roles import Named
 from keras_optim._routing.route import Route
 from keras_optim._state.plan import Plan
 
-FORMAT_VERSION = 3
-
-
-def check_version(version: Any) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise ValueError(
-            "This optimizer was saved by a newer keras_optim: this one reads "
-            f"format versions up to {FORMAT_VERSION}. Upgrade it, or pass "
-            "`compile=False` to load the model alone. Received: "
-            f"format_version={version!r}"
-        )
-
 
 @dataclasses.dataclass(frozen=True)
 class SavedRoutes:

@@ -1,35 +1,36 @@
 """Saves, loads and resets the state of one optimizer."""
 
+import contextlib
 import copy
-import dataclasses
 import functools
+import json
 import warnings
 from collections.abc import Callable
+from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_optim._arguments import recipes
 from keras_optim._arguments.settings import Schedule
 from keras_optim._arguments.settings import Settings
 from keras_optim._arguments.settings import is_off
 from keras_optim._backends import BACKEND
 from keras_optim._compat import internals
-from keras_optim._saving import assignments
+from keras_optim._migrations import files
+from keras_optim._migrations.by_position import OldStores
 from keras_optim._saving import checkpoint
+from keras_optim._saving import keras_checkpoint
 from keras_optim._saving import lora
-from keras_optim._saving import remainders
 from keras_optim._saving import restoring
 from keras_optim._saving import runs
 from keras_optim._saving.checkpoint import Checkpoint
 from keras_optim._saving.keras_checkpoint import KerasCheckpoint
 from keras_optim._saving.saved_routes import SavedRoutes
-from keras_optim._state import keys
-from keras_optim._state.plan import CREATING
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
-from keras_optim._state.statistics import Statistics
 from keras_optim._tensors import dtype_of
 from keras_optim._tensors import shape_of
 from keras_optim._tensors import to_numpy
@@ -38,50 +39,43 @@ from keras_optim._types import Variable
 _EXTRA = "extra."
 
 
-@dataclasses.dataclass
-class Pending:
-    """What was loaded before there were variables to hold it.
-
-    Attributes:
-        checkpoint: It waits for `build`.
-        extras: The values of the variables that a subclass adds.
-    """
-
-    checkpoint: Checkpoint | None = None
-    extras: list[np.ndarray] = dataclasses.field(default_factory=list)
-
-    @property
-    def routes(self) -> SavedRoutes | None:
-        return self.checkpoint.routes if self.checkpoint else None
-
-
-@dataclasses.dataclass(frozen=True)
 class Saver:
     """Takes over from a file what fits, and says what does not.
 
-    The optimizer makes one for each call. Only `pending` lasts between calls.
-
-    Attributes:
+    Args:
         optimizer: Only its public members are used.
         settings: The values of its arguments.
-        rule_names: The rules that its weights may get, with its own first.
         counters: Its variables that exist before build.
+        old_stores: Its converter for stores of older formats.
+
+    Attributes:
         plan: None before build.
-        fingerprint: That of the arguments that its routing went by.
-        pending: What waits for build.
-        on_plan_changed: Drops the steps that were made for the plan.
-        on_counters_set: Has reports of skips count from the new values.
+        fingerprint: That of the arguments that the plan's routing went by.
+        pending: What was loaded before build, and waits for it.
     """
 
-    optimizer: internals.KerasOptimizer
-    settings: Settings
-    rule_names: Sequence[str]
-    counters: Counters
-    plan: Plan | None
-    fingerprint: str
-    pending: Pending
-    on_plan_changed: Callable[[], None]
-    on_counters_set: Callable[[], None]
+    def __init__(
+        self,
+        optimizer: Any,
+        settings: Settings,
+        counters: Counters,
+        old_stores: OldStores,
+    ) -> None:
+        self.optimizer, self.settings = optimizer, settings
+        self.counters, self.old_stores = counters, old_stores
+        self.plan: Plan | None = None
+        self.fingerprint = ""
+        self.pending: Checkpoint | None = None
+        self._pending_extras: list[np.ndarray] = []
+
+    def attach(self, plan: Plan, fingerprint: str) -> None:
+        """Ends `build`: loads what has waited for it."""
+        self.plan, self.fingerprint = plan, fingerprint
+        saved, self.pending = self.pending, None
+        if saved is not None:
+            self._restore(saved, is_file=True)
+            self._set_counters(saved.counters(self._setup().micro_batches))
+            saved.announce()
 
     def save(self, store: Any) -> None:
         """Writes the state, by key."""
@@ -90,29 +84,35 @@ class Saver:
         if self.plan is not None:
             saved.arrays = checkpoint.arrays_of(self.plan)
             saved.routes = SavedRoutes.of(self.plan, self.fingerprint)
-        elif (pending := self.pending.checkpoint) and pending.arrays:
-            saved = copy.copy(pending)
+        elif self.pending and self.pending.arrays:
+            saved = copy.copy(self.pending)
         saved.assigned = self._assigned()
         saved.write(store, self.counters)
-        extras = self.pending.extras or map(to_numpy, self._extras())
+        extras = self._pending_extras or map(to_numpy, self._extras())
         for i, array in enumerate(extras):
             store[f"{_EXTRA}{i}"] = array
 
-    def load(self, store: Any) -> None:
-        """Reads the state now, or keeps it until the optimizer is built."""
+    def read(self, store: Any) -> tuple[Checkpoint | None, list[np.ndarray]]:
+        """The state in `store`, and the values of a subclass's variables."""
         arrays = {key: np.asarray(store[key]) for key in list(store.keys())}
         count = sum(key.startswith(_EXTRA) for key in arrays)
         extras = [arrays.pop(f"{_EXTRA}{i}") for i in range(count)]
-        if checkpoint.MANIFEST in arrays and "0" not in arrays:
-            saved = Checkpoint.parse(arrays)
-        elif arrays:
-            saved = KerasCheckpoint(arrays, self.rule_names[0])
-        else:
-            return
-        with BACKEND.eagerly():
-            self._load(saved, is_file=True)
-            self.pending.extras = extras if saved.arrays else []
-            self.load_extras()
+        if checkpoint.MANIFEST not in arrays or "0" in arrays:
+            rule = self._rule_names()[0]
+            return KerasCheckpoint(arrays, rule) if arrays else None, extras
+        calls = int(arrays["iterations"])
+        manifest = files.manifest(
+            json.loads(arrays.pop(checkpoint.MANIFEST).tobytes()),
+            self.optimizer.weight_decay_mode,
+            functools.partial(self._setup().sampled, calls),
+        )
+        return Checkpoint.parse(arrays, manifest), extras
+
+    def load(self, saved: Checkpoint, extras: list[np.ndarray]) -> None:
+        """Takes what `read` returned, or keeps it until build."""
+        self._load(saved, is_file=True)
+        self._pending_extras = extras if saved.arrays else []
+        self.load_extras()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the optimizer's values, or those of Keras's class."""
@@ -123,16 +123,20 @@ class Saver:
             )
         arrays = [np.array(to_numpy(x)) for x in weights]
         variables = self.optimizer.variables
-        pairs = remainders.in_place_of(self.plan, list(zip(variables, arrays)))
+        pairs = restoring.with_either_rounding(
+            self.plan, list(zip(variables, arrays))
+        )
         misfit = next((x for x in pairs if shape_of(x[0]) != x[1].shape), None)
         theirs = KerasCheckpoint(
-            {str(i): x for i, x in enumerate(arrays)}, self.rule_names[0]
+            {str(i): x for i, x in enumerate(arrays)}, self._rule_names()[0]
         )
-        is_whole = len(variables) - len(arrays) in (0, len(Statistics._fields))
-        if not (is_whole and misfit is None) and theirs.fits(self.plan):
+        lacking = len(variables) - len(arrays)
+        is_older = lacking in self.old_stores.lacking
+        is_whole = (is_older or not lacking) and misfit is None
+        if not is_whole and theirs.fits(self.plan):
             theirs.is_announced = False
             self._load(theirs, is_file=False)
-        elif misfit or len(arrays) > len(variables):
+        elif misfit or lacking < 0:
             where = misfit and (
                 f" '{misfit[0].path}' has the shape {shape_of(misfit[0])}, and "
                 f"its value {misfit[1].shape}."
@@ -143,42 +147,42 @@ class Saver:
                 f"class with the same arguments.{where or ''}"
             )
         else:
-            self._set_variables(self.plan, pairs)
+            self._set_variables(self.plan, pairs, is_older)
+
+    @contextlib.contextmanager
+    def loading_tree(self, tree: Mapping[str, Any]) -> Iterator[None]:
+        """Surrounds Keras's assignment of a state tree, with values by path."""
+        assert self.plan is not None
+        hypers = {
+            name: hyper.variable
+            for name, hyper in self.settings.hypers.items()
+            if hyper.variable is not None
+        }
+        before = {name: np.array(to_numpy(v)) for name, v in hypers.items()}
+        yield
+        rule = self._rule_names()[0]
+        if self.counters.skipped_steps.path in tree:
+            self.old_stores.after_tree(tree, hypers, before)
+        elif values := keras_checkpoint.listed(tree, self.plan, rule):
+            self.set_weights(values)
 
     def reset(self) -> None:
         """Returns state and counters to their start."""
-        with BACKEND.eagerly():
-            self.pending.checkpoint, self.pending.extras = None, []
-            if self.plan is not None:
-                with internals.precision(self.plan.dtype):
-                    restoring.restore(self.plan, [])
-            self._set_counters(dict.fromkeys(Counters._fields, 0))
-            self.settings.undo_zeroing()
-            self._watch()
-
-    def load_pending(self) -> None:
-        """Ends `build`: loads what has waited for it."""
-        assert self.plan is not None
-        saved, self.pending.checkpoint = self.pending.checkpoint, None
-        if saved is not None:
-            micro_batches = self._setup().micro_batches
-            before = saved.counters(micro_batches)
-            self._restore(saved, is_file=True)
-            if (after := saved.counters(micro_batches)) != before:
-                self._set_counters(after)
-        self._watch()
-        lora.keep_learning(self.optimizer, self.plan)
-        if saved is not None:
-            saved.announce()
+        self.pending, self._pending_extras = None, []
+        if self.plan is not None:
+            with internals.precision(self.plan.dtype):
+                restoring.restore(self.plan, [], self.old_stores.remainders)
+        self._set_counters(dict.fromkeys(Counters._fields, 0))
+        self.settings.undo_zeroing()
 
     def load_extras(self) -> None:
         """Fills a subclass's variables, once it has created all of them."""
-        extras, saved = self._extras(), self.pending.extras
+        extras, saved = self._extras(), self._pending_extras
         if not saved or (
             len(extras) < len(saved) and _may_add_extras(type(self.optimizer))
         ):
             return
-        self.pending.extras = []
+        self._pending_extras = []
         if list(map(shape_of, extras)) != [x.shape for x in saved]:
             warnings.warn(
                 f"The file holds {len(saved)} variables of a subclass, which "
@@ -193,11 +197,13 @@ class Saver:
 
     def _load(self, saved: Checkpoint, is_file: bool) -> None:
         settings = self.settings
-        saved.adapt(self._setup(), self.rule_names, self.optimizer.built)
+        saved.adapt(self._setup(), self._rule_names(), self.optimizer.built)
         if self.plan is None:
-            self.pending.checkpoint = saved
+            self.pending = saved
         else:
             self._restore(saved, is_file)
+        if is_file:
+            saved.note_if_spent(self._setup())
         self._set_counters(saved.counters(self._setup().micro_batches))
         self._take_over(saved.assigned)
         if saved.run is not None and runs.RATE in saved.assigned:
@@ -205,17 +211,12 @@ class Saver:
             settings.initial_rate = (
                 rate if isinstance(rate, float) else settings.initial_rate
             )
-        self._watch()
         saved.announce()
-
-    def _watch(self) -> None:
-        if self.plan is not None:
-            assignments.ClockKeeper(self.plan)
 
     def _restore(self, saved: Checkpoint, is_file: bool) -> None:
         assert self.plan is not None
         plan = self.plan
-        merged = lora.factors(self.optimizer, plan) if is_file else []
+        merged = filter(lora.is_factor, plan.parameters if is_file else ())
         paired = saved.pair(plan, set(merged))
         apart = restoring.on_other_clocks(plan, paired)
         if apart and self.settings.is_traced:
@@ -230,19 +231,25 @@ class Saver:
                 for members in apart:
                     with BACKEND.creating_constants():
                         plan.split_clock(members, self.optimizer.add_variable)
-            self.on_plan_changed()
         with internals.precision(plan.dtype):
-            restoring.restore(plan, paired)
+            restoring.restore(plan, paired, self.old_stores.remainders)
 
     def _set_counters(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             BACKEND.assign(getattr(self.counters, name), value)
-        for variable in self.plan.statistics if self.plan else ():
+        if self.plan is None:
+            return
+        for variable in self.plan.statistics:
             BACKEND.assign(variable, np.zeros(shape_of(variable)))
-        self.on_counters_set()
+        if values:
+            following = min(int(values["iterations"]) + 1, 2**31 - 1)
+            BACKEND.assign(self.plan.tracking.next_iteration, following)
 
     def _set_variables(
-        self, plan: Plan, pairs: list[tuple[Variable, np.ndarray]]
+        self,
+        plan: Plan,
+        pairs: list[tuple[Variable, np.ndarray]],
+        is_older: bool,
     ) -> None:
         values = {id(variable): value for variable, value in pairs}
         restoring.check_codes(plan, lambda variable: values.get(id(variable)))
@@ -254,7 +261,12 @@ class Saver:
                 BACKEND.assign(variable, value)
             elif not np.allclose(value, to_numpy(variable), atol=0):
                 kept.append(f"`{names[id(variable)]}`")
-        remainders.settle(plan, values)
+        self.old_stores.remainders.take_among(plan, values)
+        if is_older:
+            rate = self.settings.hypers[runs.RATE]
+            self.old_stores.convert_rate(rate.variable)
+        if not values.keys() >= set(map(id, plan.tracking.variables)):
+            self.old_stores.forget_tracking()
         self._set_counters({})
         if kept and any(x.any() for v, x in pairs if id(v) in names):
             warnings.warn(
@@ -273,7 +285,7 @@ class Saver:
                 f"groups[{place}].{k}": x for k, x in group.options.items()
             }
         return runs.Setup(
-            self.rule_names[0],
+            self._rule_names()[0],
             {k: x for k, x in given.items() if isinstance(x, Schedule)},
             self.optimizer.gradient_accumulation_steps or 1,
             None if rate.is_function else self.settings.initial_rate,
@@ -281,12 +293,16 @@ class Saver:
             dtype_of(self.counters.iterations),
         )
 
+    def _rule_names(self) -> list[str]:
+        return recipes.rule_names(type(self.optimizer), self.settings)
+
     def _extras(self) -> list[Variable]:
         """The variables that a subclass has added."""
         hypers = self.settings.hypers.values()
         known = [*self.counters, *(hyper.variable for hyper in hypers)]
         if self.plan is not None:
             known += [*self.plan.state(), *self.plan.statistics]
+            known += self.plan.tracking.variables
         ours = set(map(id, known))
         return [v for v in self.optimizer.variables if id(v) not in ours]
 
@@ -335,27 +351,6 @@ def load_extras_after_build(cls: Any, saver_of: Callable[[Any], Saver]) -> None:
         return result
 
     cls.build = build_and_load
-
-
-def keep_stored_dtype(variable: Variable) -> None:
-    """Gives a new variable the type that stored checkpoints hold for it."""
-    if variable.name.endswith(("skipped_steps", keys.HAS_AVERAGE)):
-        BACKEND.save_as_int32(variable)
-    if (creating := CREATING.get()) is None:
-        return
-    plan, parameter, key = creating
-    for format_ in parameter.formats.values():
-        if format_.key == key and format_.widened_from:
-            BACKEND.save_as_bits(variable, format_.widened_from)
-    # These have 16 bits today, and had 32.
-    rank = len(parameter.shape)
-    if key == keys.REMAINDER:
-        watcher = remainders.Watcher(plan, parameter, variable)
-        BACKEND.save_in_pairs(variable, rank, watcher.convert)
-    elif key == keys.NO_REMAINDER:
-        BACKEND.save_in_pairs(variable, rank, lambda _: 0)
-    elif key == keys.ACCUMULATOR and parameter.sums_dtype == "bfloat16":
-        BACKEND.save_in_pairs(variable, rank, lambda sums: sums)
 
 
 def _may_add_extras(cls: Any) -> bool:

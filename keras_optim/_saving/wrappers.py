@@ -1,19 +1,21 @@
 """Loads Keras's `LossScaleOptimizer` and `MultiOptimizer` around ours."""
 
+import itertools
 from collections.abc import Callable
+from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_optim._backends import BACKEND
+from keras_optim._compat import hooks
 from keras_optim._compat import internals
+from keras_optim._migrations.by_position import OldStores
 from keras_optim._saving import keras_checkpoint
-from keras_optim._state.plan import Plan
-from keras_optim._tensors import to_numpy
 
 
-def install(base: type, plan_of: Callable[[Any], Plan | None]) -> None:
+def install(base: type, old_stores_of: Callable[[Any], OldStores]) -> None:
     """Patches the wrappers for when they hold an instance of `base`."""
 
     def ours(wrapper: Any) -> list[Any]:
@@ -27,11 +29,12 @@ def install(base: type, plan_of: Callable[[Any], Plan | None]) -> None:
     def set_weights(
         multi: Any, weights: Sequence[Any], assign: Callable[..., None]
     ) -> None:
-        plans = [plan for x in ours(multi) if (plan := plan_of(x))]
-        assign(multi, _with_statistics(multi, weights, plans))
+        inner = {id(x): old_stores_of(x) for x in ours(multi)}
+        if not _set_older_weights(multi, weights, inner):
+            assign(multi, weights)
 
-    internals.patch_wrapper_loading(load_own_variables)
-    internals.patch_multi_set_weights(set_weights)
+    hooks.patch_wrapper_loading(load_own_variables)
+    hooks.patch_multi_set_weights(set_weights)
 
 
 def _load(wrapper: Any, store: Any) -> None:
@@ -58,15 +61,22 @@ def _load(wrapper: Any, store: Any) -> None:
             wrapper.initial_scale = float(first[3])
 
 
-def _with_statistics(
-    multi: Any, weights: Sequence[Any], plans: Sequence[Plan]
-) -> Sequence[Any]:
-    """Fills in the statistics that a list of format 1 lacks."""
-    lacking = {id(variable) for plan in plans for variable in plan.statistics}
-    if not lacking or len(weights) + len(lacking) != len(multi.variables):
-        return weights
-    given = iter(weights)
-    return [
-        to_numpy(v) if id(v) in lacking else next(given)
-        for v in multi.variables
-    ]
+def _set_older_weights(
+    multi: Any, weights: Sequence[Any], ours: Mapping[int, OldStores]
+) -> bool:
+    """Cuts up a list of an older format, and returns whether it was one.
+
+    `ours` has the converters of the inner optimizers, by their ids.
+    """
+    inner, total = multi.optimizers, len(multi.variables)
+    own = total - sum(len(x.variables) for x in inner)
+    for older in zip(*(x.lacking for x in ours.values())):
+        if len(weights) == total - sum(older):
+            lacking, rest = dict(zip(ours, older)), iter(weights)
+            for variable, value in zip(multi.variables[:own], rest):
+                variable.assign(value)
+            for x in inner:
+                count = len(x.variables) - lacking.get(id(x), 0)
+                x.set_weights(list(itertools.islice(rest, count)))
+            return True
+    return False

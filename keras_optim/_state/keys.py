@@ -15,6 +15,8 @@ HAS_AVERAGE = "has_average"
 """1 once there is an average. While it is negative, the weight and the average
 have changed places, and it holds a checksum of the weight."""
 HAS_STARTED = "has_started"
+SAMPLES = "weight.samples"
+"""In a file, the weight's row of `Tracking.weight_samples`."""
 
 SCALE = ".scale"
 """Appended to a slot's key, this names the scales of its codes."""

@@ -35,7 +35,7 @@ def _shared(formats: tuple[tuple[str, Format], ...]) -> Mapping[str, Format]:
 
 
 def _is_orthogonalized(rule: Rule, slot: str) -> bool:
-    if not isinstance(rule, OrthogonalRule) or rule.low_bit_fault:
+    if not isinstance(rule, OrthogonalRule):
         return False
     others = *rule.after_slots, *rule.finish_slots, *rule.float32_slots
     return slot not in others
@@ -50,6 +50,7 @@ class Parameter:
         state: Its variables by key, once they are allocated.
         rounding: The `weight_rounding` of a 16-bit weight, and else None.
         sums_dtype: That of its accumulated gradients, if the plan has any.
+        chosen: The values that `initial_state` gave its `chosen_slots`.
         first_row: If it is a `part` of a weight, where that part starts.
     """
 
@@ -83,13 +84,14 @@ class Parameter:
             for name, slot in self.rule.slots(self.view).items()
         }
         for name, format_ in formats.items():
-            if self.rule.low_bit_fault or name in self.rule.float32_slots:
+            if name in self.rule.float32_slots:
                 formats[name] = format_.widened()
         self.formats = _shared(tuple(formats.items()))
         self.state: dict[str, Variable] = {}
         is_half = self.dtype in HALF_TYPES
         self.rounding = recipe.weight_rounding if is_half else None
         self.sums_dtype: str | None = None
+        self.chosen: dict[str, float] = {}
         self.first_row = 0
 
     def part(self, shape: Shape, first_row: int) -> "Parameter":
@@ -144,6 +146,21 @@ class Parameter:
     @functools.cached_property
     def starts_from_weight(self) -> bool:
         return any(f.slot.initial == "weight" for f in self.formats.values())
+
+    @property
+    def chosen_slots(self) -> dict[str, Variable | None]:
+        """By name, the variables of the slots whose `initial` is `"build"`."""
+        return {
+            name: self.state.get(format_.key)
+            for name, format_ in self.formats.items()
+            if format_.slot.initial == "build"
+        }
+
+    @property
+    def offset_slots(self) -> list[Format]:
+        """Those of the rule's `offset_slots` that this weight has."""
+        names = self.rule.offset_slots
+        return [f for name, f in self.formats.items() if name in names]
 
     def encode_weight(
         self,

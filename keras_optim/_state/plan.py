@@ -1,7 +1,7 @@
 """The plan made at build: all parameters, and the variables of their state."""
 
-import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Sequence
@@ -19,16 +19,9 @@ from keras_optim._state.parameter import Parameter
 from keras_optim._state.placement import Placement
 from keras_optim._state.recipe import Recipe
 from keras_optim._state.statistics import Statistics
+from keras_optim._state.tracking import Tracking
 from keras_optim._types import Shape
 from keras_optim._types import Variable
-
-CREATING = contextvars.ContextVar["tuple[Plan, Parameter, str] | None"](
-    "creating", default=None
-)
-"""Whose variable is being created, and its key.
-
-A checkpoint that has been read may fill a variable within `add_variable`.
-"""
 
 
 class Counters(NamedTuple):
@@ -72,11 +65,10 @@ class Plan:
         self.dtype = "float64" if is_wide else "float32"
         self.placement = Placement()
         self.statistics: Statistics
-        # What a graph that the user has captured still points to.
+        # The steps whose tensors a CUDA graph of the user's still points to.
         self.retained: set[object] = set()
         self.starts: list[tuple[Variable, keras.Initializer]] = []
-        # By weight, until it is loaded too or a step is taken.
-        self.old_remainders: dict[int, Any] = {}
+        self.tracking: Tracking
         for p in self.parameters if self.accumulates else ():
             p.sums_dtype = p.sums_dtype or sums_dtype(
                 p.shape, p.recipe.state_dtype, p.compute_dtype
@@ -85,6 +77,19 @@ class Plan:
     @property
     def accumulates(self) -> bool:
         return self.gradient_accumulation_steps is not None
+
+    @functools.cached_property
+    def watched(self) -> list[Parameter]:
+        """The weights whose state has to follow when a user replaces them."""
+        return [
+            p
+            for p in self.parameters
+            if p.size and not p.is_overwritten
+            if self.use_ema
+            or p.starts_from_weight
+            or p.chosen_slots
+            or p.offset_slots
+        ]
 
     @property
     def clips_by_norm(self) -> bool:
@@ -121,11 +126,12 @@ class Plan:
     def allocate(
         self,
         add_variable: AddVariable,
-        beside: Callable[[Variable], AbstractContextManager[Any]],
+        creating: Callable[[Parameter, str], AbstractContextManager[Any]],
     ) -> None:
         """Creates the state. Checkpoints hold these names and this order.
 
-        `beside` gives the scope that puts a variable on a weight's device.
+        `creating` gives the scope in which to create a weight's variable that
+        has the given key.
         """
         for recipe in self.recipes.values():
             if recipe.rule.shared_clock:
@@ -135,14 +141,10 @@ class Plan:
             for key, shape, dtype, start in self.needed_state(parameter):
                 layout = self.placement.layout(parameter, shape, dtype)
                 name = f"{prefix}_{key.replace('.', '_')}"
-                token = CREATING.set((self, parameter, key))
-                try:
-                    with beside(parameter.weight):
-                        parameter.state[key] = self._add(
-                            add_variable, name, shape, dtype, start, layout
-                        )
-                finally:
-                    CREATING.reset(token)
+                with creating(parameter, key):
+                    parameter.state[key] = self._add(
+                        add_variable, name, shape, dtype, start, layout
+                    )
                 self.placement.place(parameter, parameter.state[key])
 
     def split_clock(

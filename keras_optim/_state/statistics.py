@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-import keras
 import numpy as np
 
+from keras_optim._state.tracking import untracked
 from keras_optim._tensors import to_numpy
 from keras_optim._types import Variable
 
-# Every variable stays finite, as users and tools check that of a run's state.
+# These stand for norms that are not finite. Users and tools check that all of a
+# run's variables are finite, so none may hold NaN or infinity.
 NAN, INFINITY = -1.0, -2.0
 
 
@@ -26,17 +27,8 @@ class Statistics(NamedTuple):
     @classmethod
     def allocate(cls, count: int, dtype: str) -> "Statistics":
         return cls(
-            *(
-                keras.Variable(
-                    "zeros",
-                    (count,),
-                    kind,
-                    trainable=False,
-                    aggregation="none",
-                    name=name,
-                )
-                for name, kind in zip(cls._fields, (dtype, "int"))
-            )
+            untracked("gradient_norms", (count,), dtype),
+            untracked("nonfinite_steps", (count,), "int"),
         )
 
     def norms(self) -> np.ndarray:

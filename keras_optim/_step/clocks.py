@@ -14,22 +14,6 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 
-def restarted(rule: Rule, clock: State, step: Scalar) -> State:
-    """Restarts a clock that was zeroed with all other variables.
-
-    That is how Keras's optimizers are reset. Any other clock goes on at step 1,
-    since it belongs to moments that were kept under a new schedule.
-    """
-    if isinstance(step, int) and step != 1:
-        return clock
-    is_first = ops.convert_to_tensor(step == 1)
-    return clock | {
-        name: ops.where(is_first & (x == 0), as_stored(rule.clock[name], x), x)
-        for name, x in clock.items()
-        if rule.clock[name]
-    }
-
-
 def tick(rule: Rule, clock: State, hyper: Mapping[str, Scalar]) -> State:
     """What `rule.tick` returns, with NumPy's numbers as Python's."""
     return {

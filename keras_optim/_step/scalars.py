@@ -135,4 +135,13 @@ def at_rates(
         "learning_rate": rate,
         "weight_decay": weight_decay,
         "decay": decay,
+        "may_decay": _may_decay(parameter, values),
     }
+
+
+def _may_decay(parameter: Parameter, values: Mapping[str, Scalar]) -> Scalar:
+    """0 where a group or an exclusion has set the weight's decay to 0."""
+    route, dtype = parameter.route, parameter.compute_dtype
+    fixed = 1.0 if route.weight_decay is None else route.weight_decay
+    decay = of_groups(values, route.decay_groups, "weight_decay", fixed, dtype)
+    return float(decay > 0) if isinstance(decay, float) else ops.sign(decay)

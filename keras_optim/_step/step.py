@@ -24,6 +24,8 @@ from keras_optim._step import decide
 from keras_optim._step import limits
 from keras_optim._step import scalars
 from keras_optim._step import sparse
+from keras_optim._step.assignments import Assignments
+from keras_optim._step.assignments import Following
 from keras_optim._step.binding import Binding
 from keras_optim._step.binding import Gather
 from keras_optim._step.call import Call
@@ -55,6 +57,7 @@ class Step:
         loss_scale: That of the wrapper through which the gradients come.
         as_dense: The indices of the tables whose zero rows touch nothing.
         is_scheduled: Whether some hyperparameter depends on the call count.
+        follows: Which assignments the step itself has to notice.
 
     Attributes:
         stepped: The weights and the state that an update may write.
@@ -70,6 +73,7 @@ class Step:
         loss_scale: LossScale | None = None,
         as_dense: Container[int] = (),
         is_scheduled: bool = False,
+        follows: Following = Following.ALL,
     ) -> None:
         self.as_dense, self.is_scheduled = as_dense, is_scheduled
         self.kernels, self.plan, self.tables = kernels, kernels.plan, tables
@@ -82,7 +86,12 @@ class Step:
             *self.plan.counters,
             *self.stepped,
             *self.plan.statistics,
+            *self.plan.tracking.variables,
         ]
+        self.follows = follows
+        self.assignments = Assignments(
+            self.plan, kernels.primitives, bound.unfrozen, is_on_host=False
+        )
         if loss_scale:
             self.variables += [loss_scale.scale, loss_scale.streak]
         self._for_all = Gather(
@@ -92,10 +101,11 @@ class Step:
 
     def __call__(self, store: Store, call: Call) -> None:
         opened, norms, decided = self.begin(store, call)
+        samples = self.plan.tracking.variables[1:]
         store.when(
             decided.updates,
             lambda: self.update(store, opened, norms, self.bound.updates),
-            [self.plan.counters.gradient_norm, *self.stepped],
+            [self.plan.counters.gradient_norm, *self.stepped, *samples],
             is_usual=not (self.plan.accumulates or self.tables),
         )
         self.close(store, opened, decided)
@@ -112,6 +122,10 @@ class Step:
     def open(self, store: Store, call: Call) -> Opened:
         """Works out the scalars and clocks, and merges duplicate rows."""
         plan, values = self.plan, dict(call.values)
+        if self.follows is Following.ALL:
+            self.assignments.refill_chosen(store)
+        if self.follows is not Following.NONE:
+            self.assignments.follow_iterations(store, lambda: call.values)
         if plan.clip:
             values[plan.clip] = clip.limit_of(values[plan.clip])
         scale = values["gradient_scale"]
@@ -129,7 +143,7 @@ class Step:
             else g
             for i, g in call.gradients.items()
         }
-        hypers = self._ticked(store, values, store.scalar(step))
+        hypers = self._ticked(store, values)
         return Opened(gradients, values, calls, step, scale, hypers)
 
     def reduce(self, store: Store, opened: Opened) -> Tensor:
@@ -216,6 +230,8 @@ class Step:
     ) -> None:
         """Clips, moves the weights of `kernels`, and stores the clocks."""
         opened, clipping = self.clip(store, opened, norms)
+        if self.follows is not Following.NONE:
+            self.assignments.follow_weights(store)
         self._run(store, opened, kernels, clipping)
         for parameter, late in self.bound.late_updates:
             store.when(
@@ -245,6 +261,9 @@ class Step:
             passes_over = ops.convert_to_tensor(decided.passes_over)
             calls = calls + cast(passes_over, dtype_of(calls)) * period
         store.write(counters.iterations, calls)
+        store.write(self.plan.tracking.next_iteration, calls + 1)
+        if self.follows is not Following.NONE:
+            self.assignments.note_update(store, decided.updates)
 
     def _run(
         self,
@@ -306,7 +325,7 @@ class Step:
         return is_usable
 
     def _ticked(
-        self, store: Store, values: dict[str, Scalar], step: Scalar
+        self, store: Store, values: dict[str, Scalar]
     ) -> dict[str, dict[str, Scalar]]:
         """Each recipe's hyperparameters, with its shared clock advanced."""
         hypers = {}
@@ -314,7 +333,6 @@ class Step:
             hypers[name] = recipe.hypers(values)
             if recipe.rule.shared_clock:
                 now = {key: store.read(v) for key, v in recipe.clock.items()}
-                now = clocks.restarted(recipe.rule, now, step)
                 hypers[name] |= clocks.tick(recipe.rule, now, hypers[name])
         return hypers
 

@@ -123,7 +123,6 @@ class Update(Pass):
         new = {}
         if parameter.clock:
             now = {name: stored[key] for name, key in parameter.clock.items()}
-            now = clocks.restarted(parameter.rule, now, scalars.step)
             values = values | clocks.tick(parameter.rule, now, values)
             for name, key in parameter.clock.items():
                 new[key] = clocks.as_stored(values[name], stored[key])

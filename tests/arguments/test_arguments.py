@@ -142,9 +142,18 @@ def test_an_assignment_that_cannot_take_effect_raises(
         .optimizer
     )
     config = optimizer.get_config()
-    with pytest.raises(ValueError, match=message):
+    # As in Keras, a number in place of a schedule is a `TypeError`.
+    error = TypeError if SCHEDULE in options.values() else ValueError
+    with pytest.raises(error, match=message):
         setattr(optimizer, name, value)
     assert optimizer.get_config() == config
+
+
+def test_a_hyperparameter_of_another_optimizer_cannot_be_assigned_in_silence():
+    with pytest.raises(ValueError, match="AutoMuon has no `beta_1`"):
+        keras_optim.AutoMuon().beta_1 = 0.5
+    with pytest.warns(UserWarning, match="AdamW has no `momentum`"):
+        AdamW().momentum = 0.5  # Keras's class accepts it.
 
 
 def test_assignments_read_back_and_reach_the_config():

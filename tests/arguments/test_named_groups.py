@@ -101,7 +101,7 @@ def test_a_match_of_only_frozen_weights_is_no_error_in_a_model(match):
     body = keras.layers.Dense(2, name="body", trainable=False)
     model = keras.Sequential([keras.Input((2,)), body, keras.layers.Dense(1)])
     groups = [Group(match, learning_rate_scale=0.1)]
-    optimizer = SGD(groups=groups)
+    optimizer = SGD(groups=groups, model=model)
     optimizer.build(model.trainable_variables)
     assert [r.learning_rate_scale for r in optimizer.routing] == [1, 1]
     with pytest.raises(

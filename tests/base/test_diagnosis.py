@@ -15,6 +15,7 @@ from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import gradient_series
 from tests.helpers import normal
+from tests.helpers import state_of
 
 SHAPES = [(4, 3), (3,), (3, 2), (2,)]
 
@@ -98,7 +99,7 @@ def test_a_report_says_when_no_gradient_was_at_fault():
 @pytest.mark.backend("jax", "torch")
 def test_stateless_apply_takes_a_list_without_the_statistics():
     run = Run(SGD(0.5), [np.ones(1)])
-    state = [v.value for v in run.optimizer.variables[:-2]]
+    state = [v.value for v in state_of(run.optimizer)]
     (weight,), new = run.optimizer.stateless_apply(
         state, [run.tensor([1.0])], [run.variables[0].value]
     )

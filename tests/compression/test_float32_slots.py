@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize("state_dtype", ["bfloat16", "sfp8"])
 
 
 class FragileRule(SGDRule):
-    low_bit_fault = "the momentum drifts"
+    float32_slots = ("momentum",)
 
 
 @rules.register("fragile", FragileRule)

@@ -22,9 +22,13 @@ from tests.fixtures import checkpoints
 from tests.helpers import assert_close
 from tests.helpers import assert_same
 from tests.helpers import saved_state
+from tests.helpers import state_of
 
 LISTING = pathlib.Path(__file__).parents[1] / "public_interface.txt"
 MODULES = ["callbacks", "rules", "schedules", "sfp"]
+ADDED_IN_FORMAT_2 = ["gradient_norms", "nonfinite_steps"]
+ADDED_IN_FORMAT_4 = ["next_iteration", "weight_samples"]
+ADDED_IN_FORMAT_4 += ["weight_decay", "decay_scale"]  # One is AutoMuon's.
 METHODS = [
     "apply",
     "stateless_apply",
@@ -110,6 +114,32 @@ def test_a_stored_model_loads_whole_and_resumes(name):
     assert_resumes(model, name)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [x for x in fixtures.CASES if fixtures.stored(x, "weights.h5").exists()],
+)
+def test_a_stored_weights_file_loads_whole_and_resumes(name):
+    model = fixtures.compiled(name)
+    model.load_weights(fixtures.stored(name, "weights.h5"))
+    assert_holds_the_stored_state(model, name)
+    assert_resumes(model, name)
+
+
+def test_a_group_s_multiplier_of_the_decay_in_format_3():
+    model = keras.saving.load_model(
+        fixtures.stored("auto_group_decay", "keras")
+    )
+    assert_resumes(model, "auto_group_decay")
+
+
+@pytest.mark.parametrize("name", ["auto_defaults", "auto_schedule"])
+def test_a_converted_run_is_saved_again_and_resumes(name, tmp_path):
+    keras.saving.load_model(fixtures.stored(name, "keras")).save(
+        tmp_path / "again.keras"
+    )
+    assert_resumes(keras.saving.load_model(tmp_path / "again.keras"), name)
+
+
 def assert_resumes(model, name):
     truth = np.load(fixtures.stored(name, "npz")).values()
     # SOAP's bases, and low-bit rounding, magnify the backends' differences.
@@ -131,7 +161,7 @@ def read_list(model, folder, name):
     model.set_weights(stored.get_weights())
     values = pickle.loads((folder / "variables.pickle").read_bytes())
     added = [v.name for v in model.optimizer.variables[len(values) :]]
-    assert added in ([], ["gradient_norms", "nonfinite_steps"])
+    assert set(added) <= {*ADDED_IN_FORMAT_2, *ADDED_IN_FORMAT_4}
     model.optimizer.set_weights(values)
 
 
@@ -184,7 +214,7 @@ def test_float32_slots_go_through_a_new_tf_checkpoint(name, tmp_path):
     fixtures.advance(model, range(2))
     checkpoints.write_tf(model, tmp_path)
     read_tf(other, tmp_path, name)
-    assert_same(other.optimizer.variables[:-2], model.optimizer.variables[:-2])
+    assert_same(state_of(other.optimizer), state_of(model.optimizer))
 
 
 def test_a_stored_weight_file_loads():

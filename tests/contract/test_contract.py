@@ -78,11 +78,11 @@ def test_float64_weights_get_float64_arithmetic(name):
     weights, series = normal(shapes, 0), gradient_series(shapes, 4)
     with float64_enabled():
         options = {"ns_dtype": "auto"} if "Muon" in name else {}
-        optimizer = make(name, learning_rate=0.0625, **exact, **options)
+        optimizer = make(name, learning_rate=2**-5, **exact, **options)
         updates = Run(optimizer, weights, "float64").steps(series).updates
     case = CASES[name]
     truth = train(
-        case.reference, weights, series, 0.0625, **exact, **case.variants[0]
+        case.reference, weights, series, 2**-5, **exact, **case.variants[0]
     )
     assert_close(updates, truth, 1e-10)
 
@@ -134,7 +134,7 @@ def test_exact_resume_and_skips_that_leave_no_trace(name, dtype, state_dtype):
 def test_compiled_step_obeys_skip_and_assignments_without_recompiling(name):
     case = CASES[name]
     weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 5)
-    run = Run(make(name, weight_decay=None, learning_rate=1), weights)
+    run = Run(make(name, weight_decay=None, learning_rate=1e-3), weights)
     before = run.snapshot()
     run.compiled_step(series[0], skip=True)
     assert run.snapshot() == before
@@ -172,7 +172,11 @@ def test_sparse_gradient_with_duplicates_equals_the_dense_one(name):
 
 @every_optimizer
 def test_zero_and_rank_one_gradients_stay_finite(name):
-    options = {"Muon": {"normuon": True}, "Ftrl": {"variant": 1}}.get(name, {})
+    options = {
+        "Muon": {"normuon": True},
+        "Ftrl": {"variant": 1},
+        "AutoMuon": {"decay_scale": 0},
+    }.get(name, {})
     run = Run(
         make(name, weight_decay=0, **options), normal([(6, 6), (6, 4)], 0)
     )

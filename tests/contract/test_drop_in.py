@@ -29,7 +29,7 @@ def test_every_public_name_of_keras_s_exists(theirs, ours):
 @pytest.mark.parametrize("name", EXPORTED)
 def test_get_gives_this_package_s_class(name):
     cls = getattr(keras_optim, name)
-    config = {"class_name": name, "config": {"learning_rate": 0.5}}
+    config = {"class_name": name, "config": {"learning_rate": 0.05}}
     for identifier in (name, name.lower(), cls, config):
         assert type(keras_optim.get(identifier)) is cls
     assert type(keras_optim.get(keras_optim.serialize(cls()))) is cls

@@ -64,7 +64,7 @@ def test_stateless_apply_goes_through_an_overridden_apply():
         [v.value for v in run.variables],
     )
     assert array(weight) == pytest.approx(0.9, 1e-5)
-    assert array(state[-3]).tolist() == [1, 2]
+    assert array(state[-4]).tolist() == [1, 2]
 
 
 def zero_all(optimizer):

@@ -9,6 +9,7 @@ from keras_optim import AdamW
 from keras_optim import AutoMuon
 from keras_optim import Group
 from keras_optim import rules
+from keras_optim.schedules import WarmupStableDecay
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -33,7 +34,7 @@ def exact(*args, **options):
 def test_a_run_past_the_plateau_equals_the_reference(total_steps):
     series = gradient_series(SHAPES, 740)
     run = Run(exact(total_steps=total_steps), WEIGHTS).steps(series)
-    truth = train(auto_muon, WEIGHTS, series, 1, 1, total_steps=total_steps)
+    truth = train(auto_muon, WEIGHTS, series, 1e-3, total_steps=total_steps)
     assert_close(run.updates, truth)
 
 
@@ -49,13 +50,13 @@ def test_each_role_equals_the_reference(options):
     starts[3][::2] *= 50
     model.set_weights(starts)
     series = gradient_series(shapes, 4)
-    optimizer = exact(8.0, **{"pretrained": False} | options)
+    optimizer = exact(0.008, model=model, **{"pretrained": False} | options)
     for grads in series:
         grads[3][:, 0] *= 500
         optimizer.apply(list(map(keras.ops.array, grads)), model.weights)
     for i, role in enumerate(["table", "hidden", "vector", "head"]):
         own = [grads[i : i + 1] for grads in series]
-        truth = train(auto_muon, [starts[i]], own, 8, 1, role=role, **options)
+        truth = train(auto_muon, [starts[i]], own, 0.008, role=role, **options)
         assert_close([array(model.weights[i]) - starts[i]], truth, 1e-3)
 
 
@@ -64,16 +65,19 @@ def test_it_passes_the_check_for_users_rules():
     assert rules.check(AutoMuon, total_steps=10, pretrained=False) is None
 
 
-def test_automatic_strips_go_by_the_shorter_side():
-    shapes = [(70, 130), (64, 130)]
-    weights, series = normal(shapes, 0, 0.01), gradient_series(shapes, 1)
-    auto, whole = (
-        Run(exact(strip_width=x), weights).steps(series).updates
-        for x in ("auto", None)
-    )
-    assert_close(auto, train(auto_muon, weights, series, 1, 1), 1e-3)
-    truth = train(auto_muon, weights, series, 1, 1, strip_width=None)
-    assert_close(whole, truth, 1e-3)
+@pytest.mark.parametrize(
+    ("shape", "units", "width"),
+    [((520,), 530, 64), ((512,), 530, None), ((2, 520), 530, None)],
+)
+def test_only_wide_layers_that_see_one_row_get_strips(shape, units, width):
+    hidden = layers.Dense(units, use_bias=False)
+    model = keras.Sequential([keras.Input(shape), hidden, layers.Dense(1)])
+    start = array(hidden.kernel)
+    (grads,) = gradient_series([w.shape for w in model.weights], 1)
+    optimizer = exact(0.05, model=model)
+    optimizer.apply(list(map(keras.ops.array, grads)), model.weights)
+    truth = train(auto_muon, [start], [grads[:1]], 0.05, strip_width=width)
+    assert_close([array(hidden.kernel) - start], truth, 1e-3)
 
 
 def test_a_known_length_keeps_no_average():
@@ -102,63 +106,116 @@ def test_another_length_starts_its_schedule_anew():
     assert state["clock.auto_adam.beta_1_power"] == pytest.approx(0.7**4)
 
 
-def test_an_older_remainder_may_come_before_its_weight():
-    """The look for pretrained weights listens to that weight too."""
-    run = Run(AutoMuon(), [np.full(2, 64.0)], "bfloat16")
-    (remainder,) = (v for v in run.optimizer.variables if "remainder" in v.name)
-    remainder.assign(np.full(2, 2.0**-9, "float32"))
-    run.variables[0].assign(run.tensor(np.ones(2)))
-    assert array(remainder).tolist() == [2**14] * 2  # A quarter of 2**-7.
-
-
 def test_a_rate_of_0_moves_nothing():
     run = Run(AutoMuon(), WEIGHTS).steps(SERIES[:3])
     before, run.optimizer.learning_rate = run.weights, 0.0
     assert_same(run.steps(SERIES[3:]).weights, before)
 
 
-def test_weights_that_are_set_take_effect():
-    """As when `EarlyStopping` restores the best ones, and training goes on."""
-    moved, still = (
-        Run(exact(weight_decay=0), WEIGHTS).steps(SERIES[:3]) for _ in "ab"
-    )
-    for variable in moved.variables:
-        variable.assign(array(variable) + 0.125)
-    moved.start, still.start = moved.weights, still.weights
-    for run in (moved, still):
-        run.steps(SERIES[3:])
-    assert_close(moved.updates, still.updates, 1e-3)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_an_adam_rate_warns_but_a_lowered_one_loads():
-    with pytest.warns(UserWarning, match="no Adam rate"):
-        optimizer = AutoMuon(1e-3)
-    copy = AutoMuon.from_config(optimizer.get_config())
-    assert array(copy.learning_rate) == pytest.approx(1e-3)
+@pytest.mark.parametrize("how", ["rate", "group"])
+def test_at_a_tiny_rate_the_model_moves_no_further_than_its_steps(how):
+    run = Run(AutoMuon(groups=[Group("*", name="all")]), WEIGHTS)
+    for _ in range(30):  # A steady gradient puts z far ahead of the average.
+        run.compiled_step(SERIES[0])
+    if how == "rate":
+        run.optimizer.learning_rate = 1e-6
+    else:
+        run.optimizer.set_group("all", learning_rate_scale=1e-3)
+    run.start = run.weights
+    for _ in range(30):
+        run.compiled_step(SERIES[0])
+    for update, size in zip(run.updates, (0.057 / 32**0.5, 0.02)):
+        assert 0 < np.sqrt(np.mean(update**2)) < 1.5 * 30 * 1e-3 * size
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    "rate",
+    [1e-3, keras.optimizers.schedules.CosineDecay(1e-3, 10**6), lambda: 1e-3],
+    ids=["number", "schedule", "callable"],
+)
+def test_adam_s_default_rate_gives_the_default_steps(rate):
+    default = Run(exact(), WEIGHTS).steps(SERIES).updates
+    assert_close(Run(exact(rate), WEIGHTS).steps(SERIES).updates, default)
+
+
+@pytest.mark.parametrize(
+    ("options", "shrinks"),
     [
-        ("total_steps", 0),
-        ("total_steps", 2**24),
-        ("total_steps", 2.5),
-        ("strip_width", "wide"),
-        ("strip_width", 0),
-        ("pretrained", None),
-        ("pretrained", 1),
+        ({}, 2 / 700),
+        ({"weight_decay": 1e-4}, 2 / 700 + 1e-7),
+        ({"weight_decay": 0.5, "decay_scale": 3.0}, 6 / 700 + 5e-4),
+        ({"weight_decay": 0.5, "pretrained": True}, 5e-4),
+        ({"groups": [Group("w0", weight_decay=0.5)]}, 2 / 700 + 5e-4),
+        ({"groups": [Group("w0", weight_decay=0)], "weight_decay": 0.5}, 0),
+        ({"groups": [Group("w0", name="spared", weight_decay=0)]}, 0),
     ],
 )
-def test_a_bad_argument_is_named(name, value):
-    with pytest.raises(ValueError, match=f"`{name}`"):
+def test_weight_decay_comes_on_top_of_its_own(options, shrinks):
+    optimizer = AutoMuon(total_steps=9, **{"pretrained": False} | options)
+    run = Run(optimizer, [np.ones(shape) for shape in SHAPES])
+    matrix, bias = run.step([np.zeros(shape) for shape in SHAPES]).updates
+    assert matrix == pytest.approx(-shrinks, abs=1e-7) and not bias.any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"learning_rate": 9000},
+        {"learning_rate": 1.0},
+        {"learning_rate": np.array(0.5)},
+        {"learning_rate": WarmupStableDecay(1.0, 1000, warmup_steps=100)},
+        {"groups": [Group("w0", options={"learning_rate": 0.5})]},
+    ],
+)
+def test_a_multiplier_is_refused_as_a_rate(options):
+    with pytest.raises(
+        ValueError, match="Adam's units.*multiply that by 0.001"
+    ):
+        AutoMuon(**options)
+
+
+@pytest.mark.parametrize("into_the_variable", [False, True])
+def test_a_large_rate_that_is_assigned_warns_once_and_loads(into_the_variable):
+    run = Run(AutoMuon(0.05), WEIGHTS)
+    with pytest.warns(UserWarning, match="Adam's units") as caught:
+        for rate in (0.125, 0.25):
+            if into_the_variable:
+                run.optimizer.learning_rate.assign(rate)
+            else:
+                run.optimizer.learning_rate = rate
+            run.optimizer.finalize_variable_values(run.variables)
+    assert [w.category for w in caught].count(UserWarning) == 1
+    copy = AutoMuon.from_config(run.optimizer.get_config())
+    assert array(copy.learning_rate) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "allowed"),
+    [
+        ("total_steps", 0, "an integer >= 1 .*, or None"),
+        ("total_steps", 2**24, "an integer"),
+        ("total_steps", 2.5, "an integer"),
+        ("strip_width", "64", "an integer >= 1, or 'auto' or None"),
+        ("strip_width", 0, "an integer >= 1, or 'auto' or None"),
+        ("pretrained", None, "'auto', True, False, or .*pattern"),
+        ("pretrained", 1, "'auto', True, False, or .*pattern"),
+        ("decay_scale", -1, "a finite number >= 0"),
+    ],
+)
+def test_a_bad_argument_is_named_with_all_that_it_takes(name, value, allowed):
+    with pytest.raises(ValueError, match=f"`{name}` must be {allowed}"):
         AutoMuon(**{name: value})
 
 
-def test_coupled_decay_is_off_unless_it_is_given():
+def test_a_whole_float_is_a_count():
+    steps = AutoMuon(total_steps=1e4).get_config()["total_steps"]
+    assert steps == 10_000 and isinstance(steps, int)
+
+
+def test_its_own_decay_stays_under_a_coupled_mode():
     run = Run(exact(weight_decay_mode="clip_then_decay"), WEIGHTS)
     assert_close(
-        run.steps(SERIES).updates, train(auto_muon, WEIGHTS, SERIES, 1)
+        run.steps(SERIES).updates, train(auto_muon, WEIGHTS, SERIES, 1e-3)
     )
 
 
@@ -167,7 +224,7 @@ def test_groups_of_other_rules_keep_their_own_rates():
     assert_close(auto.step(SERIES[0]).updates[1:], [-0.01 * SERIES[0][1]])
     group = Group("w0", rule="auto_muon", options={"ns_dtype": "float32"})
     adam = Run(AdamW(1e-3, groups=[group]), WEIGHTS).steps(SERIES)
-    assert_close(adam.updates[:1], train(auto_muon, WEIGHTS, SERIES, 1, 1)[:1])
+    assert_close(adam.updates[:1], train(auto_muon, WEIGHTS, SERIES, 1e-3)[:1])
 
 
 def regression(case):
@@ -212,7 +269,9 @@ def test_fit_with_callbacks_and_then_again():
         ),
     ]
     first = model.fit(x, y, epochs=9, callbacks=callbacks, verbose=0).history
-    assert len(first["loss"]) == 3 and model.optimizer.learning_rate == 0.5
+    assert len(
+        first["loss"]
+    ) == 3 and model.optimizer.learning_rate == np.float32(5e-4)
     second = model.fit(x, y, epochs=12, verbose=0).history
     assert second["loss"][-1] < 0.02 * y.var()
     assert saved_state(model.optimizer)["clock.auto_muon.count"] == 15 * 16

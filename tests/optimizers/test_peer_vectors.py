@@ -14,6 +14,7 @@ from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import float64_enabled
 from tests.helpers import relative_error
+from tests.helpers import state_of
 from tests.helpers import vectors
 
 # These are about conventions. The contract suite has each backend's arithmetic.
@@ -166,7 +167,7 @@ def test_fbgemm_rowwise(case, fast_path):
     run = fbgemm_run(case, fast_path=fast_path)
     replay_sparse(run, case)
     np.testing.assert_allclose(
-        array(run.optimizer.variables[-3]),
+        array(state_of(run.optimizer)[-1]),
         case["steps"][-1]["accumulator"],
         atol=1e-5,
     )

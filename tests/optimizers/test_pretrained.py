@@ -61,7 +61,7 @@ def pretrained(model):
     by_layer = {}
     for weight, flag in zip(model.trainable_variables, flags, strict=True):
         name = weight.path.split("/")[-2]
-        assert by_layer.setdefault(name, float(array(flag))) == array(flag) != 0
+        assert by_layer.setdefault(name, float(array(flag))) == array(flag)
     return [name for name, flag in by_layer.items() if flag > 0]
 
 
@@ -102,9 +102,62 @@ def test_a_new_head_on_a_trained_body(use_bias):
 
 
 def test_a_layer_that_shows_nothing_goes_with_its_neighbours():
-    model = learned(network(), ["first", "second"])
-    model.get_layer("head").bias.assign([0.1, 0.2, 0.3])
-    assert pretrained(built(model)) == [*BODY, "head"]
+    assert pretrained(built(learned(network(), ["first", "second"]))) == BODY
+
+
+def test_the_norm_that_ends_a_trained_body():
+    top = layers.LayerNormalization(name="last"), layers.Dense(3)
+    model = learned(network(*top), [*BODY, "last"])
+    assert pretrained(built(model)) == [*BODY, "last"]
+
+
+def test_a_new_head_with_the_classes_priors_as_its_bias():
+    model = learned(network())
+    model.get_layer("head").bias.assign(np.log([0.1, 0.2, 0.7]))
+    assert pretrained(built(model)) == BODY
+
+
+def test_new_layers_with_random_biases():
+    top = [layers.Dense(n, bias_initializer="uniform") for n in (48, 3)]
+    assert pretrained(built(learned(network(*top)))) == BODY
+
+
+@pytest.mark.backend("torch")
+def test_a_new_torch_module():
+    import torch
+
+    head = layers.TorchModuleWrapper(torch.nn.Linear(48, 3), name="head")
+    flags = [
+        array(v)
+        for v in built(learned(network(head))).optimizer.variables
+        if "is_pretrained" in v.name
+    ]
+    assert flags == [1] * 6 + [0] * 2
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_random_scale_is_no_evidence(is_frozen):
+    stack = [
+        layers.Dense(48, use_bias=False, trainable=not is_frozen),
+        layers.BatchNormalization(gamma_initializer="uniform", center=False),
+        layers.Dense(48, use_bias=False),
+        layers.BatchNormalization(gamma_initializer="uniform", center=False),
+    ]
+    model = keras.Sequential([keras.Input((8,)), *stack, layers.Dense(1)])
+    assert pretrained(built(model)) == []
+
+
+def test_a_table_of_constants_in_a_model_that_fit_builds():
+    left, right = normal([(60, 2), (2, 40)], 0)
+    vectors = keras.initializers.Constant(left @ right)
+    table = layers.Embedding(60, 40, vectors, name="table")
+    model = keras.Sequential([table, layers.Dense(1, name="head")])
+    model.compile(AutoMuon(), "mse")
+    model.fit(np.arange(60), np.ones((60, 1)), batch_size=60, verbose=0)
+    assert pretrained(model) == ["table"]
+    # The first of 15 updates of warm-up moves each entry by the step size.
+    moved = np.abs(array(table.embeddings) - left @ right).max()
+    assert moved == pytest.approx(0.005 * np.std(left @ right) / 15, 0.05)
 
 
 @pytest.mark.parametrize(("inputs", "expected"), [(3, ["stem"]), (40, [])])
@@ -166,9 +219,18 @@ def test_a_group_may_overrule_it_with_a_boolean():
 
 def test_a_pattern_that_matches_nothing_is_refused_and_leaves_no_state():
     model = network()
-    with pytest.raises(ValueError, match="'bakbone' matches no"):
-        built(model, pretrained="bakbone")
-    assert not model.optimizer.built
+    message = (
+        "`pretrained` must be 'auto', True, False, or.*'imagenet' matches no"
+    )
+    with pytest.raises(ValueError, match=message):
+        AutoMuon(pretrained="imagenet", model=model)
+    with pytest.raises(ValueError, match=message):
+        model.compile(AutoMuon(pretrained="imagenet"), "mse")
+    assert not model.compiled
+    optimizer = AutoMuon(pretrained="imagenet")
+    with pytest.raises(ValueError, match=message):
+        optimizer.build([keras.Variable(1.0)])
+    assert not optimizer.built
 
 
 def test_the_optimizer_keeps_no_layer_alive():
@@ -196,13 +258,24 @@ def test_only_the_head_and_its_bias_may_grow():
     x = keras.Input((4,))
     optimizer = built(keras.Model(x, inner[1](inner[0](x)))).optimizer
     flags = [array(v) for v in optimizer.variables if "can_grow" in v.name]
-    assert flags == [-1, 1, 1]
+    assert flags == [0, 1, 1]
 
 
 def test_weights_that_come_after_build_count():
     model = built(network())
     assert pretrained(model) == []
-    assert pretrained(learned(model)) == BODY
+    assert pretrained(step(learned(model))) == BODY
+
+
+@pytest.mark.parametrize(("batches", "expected"), [(1, BODY), (12, [])])
+def test_weights_that_are_set_after_a_trial_step_count(batches, expected):
+    """Later, they are taken for an earlier point of the same run."""
+    model, (x, y) = built(network()), normal([(4, 48), (4, 3)], 0)
+    for _ in range(batches):
+        model.train_on_batch(x, y)
+    model.set_weights(learned(network(seed=1)).get_weights())
+    model.train_on_batch(x, y)
+    assert pretrained(model) == expected
 
 
 @pytest.mark.backend("tensorflow", "torch")
@@ -231,7 +304,7 @@ def test_a_file_of_another_optimizer(tmp_path):
     step(source).save_weights(tmp_path / "adamw.weights.h5")
     with pytest.warns(UserWarning):
         model.load_weights(tmp_path / "adamw.weights.h5")
-    assert pretrained(step(model)) == [*BODY, "head"]
+    assert pretrained(step(model)) == BODY
 
 
 def by_file(source, model, folder):
@@ -250,9 +323,27 @@ def by_name(source, model, folder):
         model.optimizer.variables[i].assign(array(theirs))
 
 
+def from_scratch():
+    model = built(network())
+    for _ in range(11):
+        step(model)
+    return step(learned(model))
+
+
+@pytest.mark.parametrize("load", [by_file, by_list])
+def test_the_argument_overrules_a_loaded_run(load, tmp_path):
+    model = built(network(seed=1), pretrained=True)
+    load(from_scratch(), model, tmp_path)
+    assert pretrained(step(model)) == [*BODY, "head"]
+    state = {v.name.split("_", 1)[-1]: v for v in model.optimizer.variables}
+    size = 0.005 * np.sqrt(np.mean(array(model.layers[0].kernel) ** 2))
+    ours = next(v for k, v in state.items() if "first_kernel_step_size" in k)
+    assert array(ours) == pytest.approx(size, 0.01)
+
+
 @pytest.mark.parametrize("load", [by_file, by_list, by_name])
 def test_a_run_from_scratch_stays_one_when_it_resumes(load, tmp_path):
-    source, model = learned(step(built(network()))), built(network(seed=1))
+    source, model = from_scratch(), built(network(seed=1))
     load(source, model, tmp_path)
     assert pretrained(step(source)) == pretrained(step(model)) == []
     for ours, theirs in zip(model.get_weights(), source.get_weights()):

@@ -11,7 +11,9 @@ def auto_muon(
     state,
     rate,
     total_steps=None,
-    strip_width=64,
+    strip_width=None,
+    decay_scale=1.0,
+    decays=True,
     pretrained=False,
     role=None,
 ):
@@ -36,14 +38,26 @@ def auto_muon(
     else:
         ramp = min(t / 15, 1)
     span = max(total_steps or t, 700)
-    decay = 0 if pretrained else state["decay"] * 2 / span
-    z = y if total_steps else state.get("z", y)
-    z = z - ramp * (rate * np.sqrt(700 / span) * size * direction + decay * z)
+    is_decayed = decays and role != "vector" and not pretrained
+    decay = state["decay"] + is_decayed * 1000 * rate * decay_scale * 2 / span
+    size = ramp * 1000 * rate * np.sqrt(700 / span) * size
+    old_z = y if total_steps else state.get("z", y)
+    z = old_z - size * direction - ramp * decay * old_z
     if total_steps:
         return rules.decayed(state) - z
-    state["z"], x = z, rules.average(state, "x", z, (t - 1) / (t + 1))
-    share = 0.35 * min(1, 30 / t) ** 0.3
-    return rules.decayed(state) - (share * z + (1 - share) * x)
+    old_x, share = state.get("x", y), 0.35 * min(1, 30 / t) ** 0.3
+
+    def averaged(z):
+        x = old_x + 2 / (t + 1) * (z - old_x)
+        return x, share * z + (1 - share) * x
+
+    # The model would drift so far even if z stood still. What the limit cuts
+    # off moves all three points alike.
+    drift = averaged(old_z)[1] - y
+    cut_off = drift - np.clip(drift, -size, size)
+    x, new_y = averaged(z)
+    state["z"], state["x"] = z - cut_off, x - cut_off
+    return rules.decayed(state) - (new_y - cut_off)
 
 
 def _step_size(weight, role, pretrained):

@@ -1,4 +1,5 @@
 import gc
+import warnings
 import weakref
 
 import keras
@@ -14,7 +15,7 @@ from keras_optim import Muon
 from tests.helpers import array
 
 with_and_without_model = pytest.mark.parametrize(
-    "given", [None, False, True], ids=["names", "found", "given"]
+    "given", [None, False, True], ids=["names", "compiled", "given"]
 )
 
 
@@ -25,7 +26,12 @@ def routing(model, given=False, cls=Muon, **options):
     """
     optimizer = cls(model=model if given else None, **options)
     weights = model.trainable_variables
-    optimizer.build(list(map(bare, weights)) if given is None else weights)
+    if given is False:
+        model.compile(optimizer)
+    with warnings.catch_warnings():
+        if given is None:
+            warnings.filterwarnings("ignore", "This optimizer does not know")
+        optimizer.build(list(map(bare, weights)) if given is None else weights)
     records = optimizer.routing
     assert [r.path for r in records] == [
         v.path for v in model.trainable_variables
@@ -202,7 +208,9 @@ def test_equations_settle_what_names_cannot():
 
 def test_the_guess_at_the_head_says_that_it_is_one():
     model, optimizer = mlp("a", "b"), Muon()
-    optimizer.build(list(map(bare, model.trainable_variables)))
+    with pytest.warns(UserWarning, match="Pass `model=`") as caught:
+        optimizer.build(model.trainable_variables)
+    assert [w.category for w in caught].count(UserWarning) == 1
     assert [r.rule for r in optimizer.routing] == [
         "muon",
         "adamw",
@@ -276,6 +284,7 @@ def test_later_groups_override_field_by_field():
     frozen.trainable = False
     optimizer = Muon(
         adam_lr_ratio=2,
+        model=model,
         groups=[
             Group(model, learning_rate_scale=0.5, rule="sgd"),
             Group([model.layers[1].kernel, "c/kernel", frozen], rule="muon"),
@@ -354,7 +363,8 @@ def test_excluding_everything_from_decay():
 
 
 def test_summary(capsys):
-    model, optimizer = mlp("a", "b"), Muon()
+    model = mlp("a", "b")
+    optimizer = Muon(model=model)
     with pytest.raises(ValueError, match="needs a built optimizer"):
         optimizer.summary()
     optimizer.build(model.trainable_variables)
@@ -371,7 +381,7 @@ def test_summary(capsys):
 
 
 @pytest.mark.backend("torch")
-@pytest.mark.parametrize("model_is", ["absent", "found", "given"])
+@pytest.mark.parametrize("model_is", ["wrapper", "compiled", "given"])
 def test_torch_modules_go_by_their_types(model_is):
     from torch import nn
 
@@ -386,9 +396,11 @@ def test_torch_modules_go_by_their_types(model_is):
     )
     wrapper = keras.layers.TorchModuleWrapper(module, output_shape=(None, 5, 2))
     inputs = keras.Input((4,), dtype="int32")
-    is_absent = model_is == "absent"
-    model = wrapper if is_absent else keras.Model(inputs, wrapper(inputs))
-    optimizer = Muon(model=model if model_is == "given" else None)
+    is_wrapper = model_is == "wrapper"
+    model = wrapper if is_wrapper else keras.Model(inputs, wrapper(inputs))
+    optimizer = Muon(model=None if model_is == "compiled" else model)
+    if model_is == "compiled":
+        model.compile(optimizer)
     optimizer.build(model.trainable_variables)
     pairs = zip(model.trainable_variables, optimizer.routing)
     assert [r.matrices for v, r in pairs if len(v.shape) > 1] == [

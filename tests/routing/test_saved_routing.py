@@ -11,6 +11,7 @@ from keras_optim._routing.owners import Owners
 from tests.helpers import array
 from tests.helpers import assert_same
 from tests.helpers import normal
+from tests.helpers import state_of
 from tests.routing.test_lookup import decoder
 from tests.routing.test_lookup import matrices
 
@@ -41,8 +42,9 @@ def step(model, seed):
 def by_name(monkeypatch):
     def trained(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(routing, "owners_of", lambda *_: Owners())
-            model = step(compiled(*arguments), 0)
+            patch.setattr(routing, "first_holding", lambda *_: Owners())
+            with pytest.warns(UserWarning, match="Pass `model=`"):
+                model = step(compiled(*arguments), 0)
         assert matrices(model.optimizer) == ["up", "out"]
         return model
 
@@ -75,7 +77,7 @@ def test_a_list_is_refused_until_groups_restore_the_rules(by_name):
         compiled().optimizer.set_weights(values)
     optimizer = compiled(lambda _: Muon(groups=AS_SAVED)).optimizer
     optimizer.set_weights(values)
-    assert_same(optimizer.variables[:-2], values[:-2])
+    assert_same(state_of(optimizer), values[: len(state_of(optimizer))])
 
 
 @pytest.mark.parametrize("cls", [Muon, SOAP])
@@ -112,5 +114,5 @@ def test_a_tensorflow_checkpoint(by_name, tmp_path):
     rerouted.optimizer.reset_state()
     for model in grouped, rerouted:
         checkpoint(model).read(path).assert_consumed()
-        state = (x.optimizer.variables[:-2] for x in (model, saved))
+        state = (state_of(x.optimizer) for x in (model, saved))
         assert_same(*state)

@@ -64,13 +64,6 @@ def old_list_before_the_weights(model, name, folder):
     model.set_weights(weights)
 
 
-def old_list_one_by_one(model, name, folder):
-    weights, values = weights_and_list(name, folder)
-    model.set_weights(weights)
-    for variable, value in zip(model.optimizer.variables, values):
-        variable.assign(value)
-
-
 @pytest.mark.parametrize("name", ["state_remainder", *fixtures.NARROWED])
 @pytest.mark.parametrize(
     "read",
@@ -80,7 +73,6 @@ def old_list_one_by_one(model, name, folder):
         pytest.param(old_tf, marks=on_tensorflow),
         pytest.param(old_tf_before_build, marks=on_tensorflow),
         old_list_before_the_weights,
-        old_list_one_by_one,
     ],
 )
 def test_float32_remainders_and_sums_open(name, read, tmp_path):
@@ -102,7 +94,7 @@ def test_float32_remainders_and_sums_open(name, read, tmp_path):
 
 def test_an_old_remainder_does_not_come_back_after_a_step(tmp_path):
     model = fixtures.compiled("state_remainder")
-    old_list_one_by_one(model, "state_remainder", tmp_path)
+    old_list_before_the_weights(model, "state_remainder", tmp_path)
     fixtures.advance(model, [3])
     before = list(map(array, model.optimizer.variables))
     model.set_weights(model.get_weights())

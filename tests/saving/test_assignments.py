@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_optim
-from keras_optim._saving import assignments
+from keras_optim._step import assignments
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -52,13 +52,18 @@ def test_keras_s_moments_assigned_by_name_resume(name, options, order):
 
 
 @pytest.mark.parametrize("moments", [0.0, 1.0])
-def test_a_late_step_has_the_rate_s_size_with_or_without_moments(moments):
+@pytest.mark.parametrize("is_compiled_before", [False, True])
+def test_an_assigned_count_sets_the_powers(moments, is_compiled_before):
     run = Run(keras_optim.Adam(0.1), [np.zeros(1)])
-    run.optimizer.iterations.assign(1000)
+    if is_compiled_before:
+        run.compiled_step([[0.0]])
+    run.optimizer.iterations.assign(keras.ops.array(1000))
     named = {v.name: v for v in run.optimizer.variables}
     named["w0_momentum"].assign([moments])
-    named["w0_velocity"].assign([moments * (1 - 0.999**1000)])
-    assert run.compiled_step([[1.0]]).weights[0] == pytest.approx(-0.1, 1e-3)
+    named["w0_velocity"].assign([moments])
+    m, v = 0.9 * moments + 0.1, 0.999 * moments + 0.001
+    truth = -0.1 * m / np.sqrt(v / (1 - 0.999**1001))
+    assert run.compiled_step([[1.0]]).weights[0] == pytest.approx(truth, 1e-4)
 
 
 def test_as_in_keras_step_0_starts_bias_correction_anew():

@@ -116,7 +116,7 @@ def test_groups_and_relatives_take_a_width():
     )
 
 
-@pytest.mark.parametrize("width", [0, -1, 8.0, True, "auto"])
+@pytest.mark.parametrize("width", [0, -1, 8.5, True, "auto"])
 def test_a_bad_width_is_refused(width, monkeypatch):
     with pytest.raises(ValueError, match="`strip_width` must be"):
         Muon(strip_width=width)

@@ -18,6 +18,7 @@ import safetensors
 
 from keras_optim import _checks as checks
 from keras_optim._addons.weight_files import atomic
+from keras_optim._backends import BACKEND
 from keras_optim._compression import codec
 from keras_optim._compression.codes import LARGEST
 from keras_optim._tensors import dtype_of
@@ -53,7 +54,8 @@ def save_weights(
     """Saves the weights of `model` to one safetensors file, atomically.
 
     Floating weights of rank 2 or more are stored in `dtype`. Vectors and
-    integer weights are kept exactly.
+    integer weights are kept exactly. If weights are sharded across processes,
+    every process has to call this, and each writes the whole file.
 
     Args:
         model: A built model or layer.
@@ -181,7 +183,7 @@ def _header(
 def _encode(
     weight: Variable, parts: Sequence[_Part], dtype: str
 ) -> list[np.ndarray]:
-    values = to_numpy(weight)
+    values = BACKEND.to_host(weight)
     if dtype == "sfp8" and not np.isfinite(values).all():
         raise ValueError(
             f"Weight '{weight.path}' holds NaN or infinity, which 'sfp8' "

@@ -1,6 +1,8 @@
 """JAX: the step as one pure function under XLA."""
 
+import weakref
 from collections.abc import Callable
+from collections.abc import Sequence
 from collections.abc import Sized
 from typing import Any
 
@@ -23,6 +25,7 @@ from keras_optim._compat import internals
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
 from keras_optim._step import interrupts
+from keras_optim._step.assignments import Following
 from keras_optim._step.call import Call
 from keras_optim._step.step import Step
 from keras_optim._types import Tensor
@@ -32,6 +35,7 @@ from keras_optim._types import Variable
 class JaxBackend(Backend):
     primitives = JaxPrimitives()
     lookups = JaxLookups
+    follows = Following.VALUES
     fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
@@ -117,6 +121,9 @@ class JaxBackend(Backend):
 
         return run
 
+    def versions(self, variables: Sequence[Variable]) -> object:
+        return tuple(_Identity(variable.value) for variable in variables)
+
     def is_purged(self, variable: Variable) -> bool:
         value = internals.storage_of(variable)
         return value is None or value.is_deleted()
@@ -133,6 +140,16 @@ class JaxBackend(Backend):
         if self.is_readable(weight):
             return next(iter(weight.value.devices()))
         return jax.devices()[0]
+
+
+class _Identity:
+    """Equals that of the same array, and does not keep the array alive."""
+
+    def __init__(self, array: Tensor) -> None:
+        self.array = weakref.ref(array)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.array() is other.array() is not None
 
 
 BACKEND = JaxBackend()

@@ -11,6 +11,7 @@ import keras
 from jax import numpy as jnp
 from jax.extend import core
 
+from keras_optim._compat import hooks
 from keras_optim._compat import internals
 from keras_optim._contracts.lookups import Lookups
 from keras_optim._types import Shape
@@ -62,7 +63,7 @@ class JaxLookups(Lookups):
             return contextlib.nullcontext()
         if "train_step" in vars(self.model):
             return contextlib.nullcontext()
-        return internals.replacing(self.model, "train_step", self._train_step)
+        return hooks.replacing(self.model, "train_step", self._train_step)
 
     def _train_step(self, state: Any, data: Any) -> Any:
         model, (weights, others, slots, metrics) = self.model, state

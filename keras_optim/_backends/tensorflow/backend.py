@@ -13,6 +13,7 @@ from keras_optim._backends.base import Peek
 from keras_optim._backends.base import Run
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.tensorflow import sharing
+from keras_optim._backends.tensorflow.checkpoints import TensorFlowCheckpoints
 from keras_optim._backends.tensorflow.guard import TensorFlowGuard
 from keras_optim._backends.tensorflow.paths import TensorFlowTraced
 from keras_optim._backends.tensorflow.paths import paths
@@ -34,7 +35,7 @@ class TensorFlowBackend(Backend):
     is_stateless = False
     primitives = TensorFlowPrimitives()
     guard = TensorFlowGuard()
-    loading_methods = ("assign", "_restore_from_tensors")
+    checkpoints = TensorFlowCheckpoints()
     fast_paths = staticmethod(paths)
 
     def device(self, weight: Variable) -> str:
@@ -79,75 +80,6 @@ class TensorFlowBackend(Backend):
         if others:
             return first.distribute_strategy.scope()
         return tf.device(first.device)
-
-    def save_as_int32(self, counter: Variable) -> None:
-        # The variable is int64, as TensorFlow keeps int32 ones on the host,
-        # where XLA on a GPU cannot reach them.
-        self._save_as(counter, lambda x: tf.cast(x, tf.int32), lambda x: x)
-
-    def save_as_bits(self, variable: Variable, dtype: str) -> None:
-        def decode(x: Tensor) -> Tensor:
-            # The bits have an axis more. Older checkpoints hold the values.
-            is_bits = x.shape.rank > len(variable.shape)
-            return tf.bitcast(x, tf.float32) if is_bits else x
-
-        self._save_as(variable, lambda x: tf.bitcast(x, dtype), decode)
-
-    def save_in_pairs(
-        self, variable: Variable, rank: int, convert: Any
-    ) -> None:
-        size = tf.TensorShape(variable.shape).num_elements()
-
-        def encode(x: Tensor) -> Tensor:
-            x = tf.pad(tf.reshape(x, [-1]), [[0, 1]]) if size % 2 else x
-            return tf.bitcast(tf.reshape(x, [-1, *[1] * rank, 2]), tf.float32)
-
-        def decode(x: Tensor) -> Tensor:
-            if x.shape.rank == rank:
-                return convert(x)
-            if x.shape[0] != (size + 1) // 2 or len(variable.shape) != rank:
-                return tf.zeros(variable.shape)  # It is of the other rounding.
-            x = tf.reshape(tf.bitcast(x, variable.dtype), [-1])
-            return tf.reshape(x[:size], variable.shape)
-
-        self._save_as(variable, encode, decode)
-
-    def _save_as(self, variable: Variable, encode: Any, decode: Any) -> None:
-        """`tf.train.Checkpoint` reads only the type that it would write."""
-        # A SavedModel records the variable's own type, so it must get that.
-        is_exported, tracked = [False], variable._trackable_children
-
-        def children(save_type: Any = "checkpoint", **options: Any) -> Any:
-            is_exported[0] = save_type == "savedmodel"
-            return tracked(save_type, **options)
-
-        def serialize() -> dict[str, Tensor]:
-            value = self.store().read(variable)
-            return {
-                "VARIABLE_VALUE": value if is_exported[0] else encode(value)
-            }
-
-        def restore(tensors: dict[str, Tensor]) -> Any:
-            value = tensors["VARIABLE_VALUE"]
-            is_own = value.dtype == variable.dtype
-            return self.store().write(
-                variable, value if is_own else decode(value)
-            )
-
-        variable._trackable_children = children
-        variable._serialize_to_tensors = serialize
-        variable._restore_from_tensors = restore
-
-    def export_with(
-        self, optimizer: Any, variables: dict[str, Variable]
-    ) -> None:
-        tracked = optimizer._trackable_children
-
-        def children(save_type: Any = "checkpoint", **options: Any) -> Any:
-            extra = variables if save_type == "savedmodel" else {}
-            return {**tracked(save_type, **options), **extra}
-
-        vars(optimizer)["_trackable_children"] = children
 
     def peeker(self) -> Peek:
         def peek(counter: Variable, tag: int) -> tuple[int, int] | None:
@@ -201,6 +133,9 @@ class TensorFlowBackend(Backend):
 
     def is_readable(self, variable: Variable) -> bool:
         return tf.executing_eagerly()
+
+    def is_initialized(self, variable: Variable) -> bool:
+        return bool(replicas.copies(variable)[0].is_initialized())
 
     def is_tracing(self, variable: Variable) -> bool:
         return not tf.executing_eagerly()

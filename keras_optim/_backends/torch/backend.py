@@ -6,6 +6,7 @@ Python looks at a tensor's value only if it is on the CPU, where that is free.
 import functools
 import importlib.util
 from collections.abc import Container
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -33,9 +34,11 @@ from keras_optim._backends.torch.stacks import CudaStacks
 from keras_optim._backends.torch.stacks import TorchStacks
 from keras_optim._backends.torch.store import ShardedStore
 from keras_optim._backends.torch.triton.path import Triton
+from keras_optim._compat import internals
 from keras_optim._contracts.store import Store
 from keras_optim._state.placement import Placement
 from keras_optim._state.plan import Plan
+from keras_optim._step.assignments import Following
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.step import Step
@@ -69,6 +72,7 @@ class TorchBackend(Backend):
     primitives = TorchPrimitives()
     guard = TorchGuard()
     lookups = TorchLookups
+    follows = Following.NONE
     fast_paths = staticmethod(paths)
 
     def chunk_size(self, device: str) -> int:
@@ -137,6 +141,11 @@ class TorchBackend(Backend):
                 return function(*args, **kwargs)
 
         return eager
+
+    def versions(self, variables: Sequence[Variable]) -> object:
+        if on_device.is_capturing():  # Nothing may be read during a capture.
+            return None
+        return tuple(internals.storage_of(v)._version for v in variables)
 
     def peeker(self) -> Peek:
         return on_device.Peeker()

@@ -36,6 +36,13 @@ class TorchGuard(Guard):
                 inner.register_forward_pre_hook(_keep)
                 inner.register_forward_hook(_restore)
 
+    def unguard_buffers(self, module: Any) -> None:
+        for inner in module.modules():
+            for hooks in (inner._forward_pre_hooks, inner._forward_hooks):
+                for key, hook in list(hooks.items()):
+                    if hook in (_keep, _restore):
+                        del hooks[key]
+
 
 def _keep(norm: Any, inputs: Any) -> None:
     if norm.training:
@@ -43,6 +50,8 @@ def _keep(norm: Any, inputs: Any) -> None:
 
 
 def _restore(norm: Any, inputs: Any, output: Any) -> None:
-    if norm.training:  # Autograd has saved them, and does not see `data`.
-        for new, old in zip((norm.running_mean, norm.running_var), norm._kept):
+    if norm.training:
+        kept = vars(norm).pop("_kept")
+        # Autograd has saved the statistics, and does not see writes to `data`.
+        for new, old in zip((norm.running_mean, norm.running_var), kept):
             new.data.copy_(TorchGuard().finite_or(new, old))

@@ -1,13 +1,21 @@
 """torch's operations on tensors."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
+from keras_optim._backends.torch import replicas
 from keras_optim._contracts.kernel import Gradient
+from keras_optim._contracts.primitives import SAMPLE_SIZE
 from keras_optim._contracts.primitives import Primitives
+from keras_optim._contracts.primitives import sample_places
+from keras_optim._contracts.primitives import sample_stride
+from keras_optim._types import Shape
 from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 
@@ -68,6 +76,54 @@ class TorchPrimitives(Primitives):
         if values.is_cpu:
             return total.index_add_(0, places, values)
         return total.index_put_((places.long(),), values, accumulate=True)
+
+    def sample(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        # Strided views launch no kernel, so two launches serve all weights.
+        views, places = _sample_layout(tuple(x.shape for x in tensors))
+        device = tensors[0].device
+        parts = [
+            _sample_of_shards(x, view[0][0])
+            if replicas.is_sharded(x)
+            else x.detach().contiguous().as_strided(*view).to(device)
+            for x, view in zip(tensors, views)
+        ]
+        flat = torch.cat(parts)[_constants(places, torch.int64, device)]
+        return flat.view(-1, SAMPLE_SIZE).to(getattr(torch, dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _sample_layout(
+    shapes: tuple[Shape, ...],
+) -> tuple[list[tuple[Shape, Shape]], tuple[int, ...]]:
+    """Each view's size and stride, and the samples' places in all views."""
+    views: list[tuple[Shape, Shape]] = []
+    places, start = [], 0
+    for shape in shapes:
+        count = min(math.prod(shape), SAMPLE_SIZE)
+        views.append(((count,), (sample_stride(shape),)))
+        places += [start + i % count for i in range(SAMPLE_SIZE)]
+        start += count
+    return views, tuple(places)
+
+
+def _sample_of_shards(x: Tensor, count: int) -> Tensor:
+    """Each rank fills in the entries that it holds, and all are summed."""
+    from torch.distributed.tensor import _utils
+
+    local, mesh = x.to_local(), x.device_mesh
+    shape, offset = _utils.compute_local_shape_and_global_offset(
+        x.shape, mesh, x.placements
+    )
+    places = np.unravel_index(sample_places(x.shape)[:count], x.shape or (1,))
+    own = np.stack(places, axis=1) - (offset or 0)
+    is_own = ((own >= 0) & (own < (shape or 1))).all(axis=1)
+    sample = local.new_zeros(count)
+    if is_own.any():
+        sample[is_own] = torch.atleast_1d(local)[tuple(own[is_own].T)]
+    for axis, placement in enumerate(x.placements):
+        if placement.is_shard():
+            torch.distributed.all_reduce(sample, group=mesh.get_group(axis))
+    return sample
 
 
 @functools.lru_cache(maxsize=64)

@@ -129,6 +129,9 @@ class ShardedStore(TorchStore):
         owner.send(tensor)
         return tensor
 
+    def read_shard(self, variable: Variable) -> Tensor:
+        return self.tensor_of(variable).detach()
+
     def whole(self, gradient: Tensor) -> Tensor:
         return replicas.whole(gradient)
 

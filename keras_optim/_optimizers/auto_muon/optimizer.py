@@ -1,222 +1,23 @@
-"""AutoMuon: Muon and Adam at fixed step sizes, on a schedule of their own."""
+"""AutoMuon's arguments."""
 
-import numbers
+import contextvars
 import warnings
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
 from keras_optim import rules
+from keras_optim._optimizers.auto_muon import constants
+from keras_optim._optimizers.auto_muon import pretrained_weights
+from keras_optim._optimizers.auto_muon import rates
 from keras_optim._optimizers.auto_muon import step_sizes
+from keras_optim._optimizers.auto_muon.rule import AutoAdamRule
+from keras_optim._optimizers.auto_muon.rule import AutoMuonRule
 from keras_optim._optimizers.muon import Muon
 from keras_optim.rules import Hyperparameter
-from keras_optim.rules import Hypers
-from keras_optim.rules import MatrixView
-from keras_optim.rules import Scalar
-from keras_optim.rules import State
-from keras_optim.rules import Tensor
 from keras_optim.rules import checks
 
-_BETA_1, _BETA_2, _EPSILON = 0.7, 0.98, 1e-10
-_WARMUP, _WARMUP_SHARE, _PAST_THE_END = 15.0, 0.05, 0.02
-_PLATEAU, _DECAY = 700.0, 2.0
-_FAR, _STEEP = 125.0, 10.0
-_SMALLEST_RATE = 0.02
-
-
-class _AutoRule(rules.Rule):
-    """What both kinds of weights share. At update t, with a direction D:
-
-        span = max(total_steps or t, 700)
-        z -= rate * (sqrt(700 / span) * step_size * D + 2 / span * z)
-
-    So a weight settles at the same norm in a run of any length.
-
-    With `total_steps`, `rate` rises to `learning_rate` over 5% of the run and
-    falls linearly to 0, and the model holds z. Without, it rises over 15
-    updates and stays, and the model holds a point y that nears z's average x:
-
-        x += 2 / (t + 1) * (z - x)
-        y = x + share(t) * (z - x)
-
-    The slot `lead` is z - x as it was before x moved. Being a difference, it
-    stays valid when a user sets the weights.
-    """
-
-    owns_decay = True
-    holds_rate = False
-    optional_slots = ("lead",)
-    shown_slots = ("step_size", "is_pretrained")
-    clock = {"count": 0.0, "length": 0.0}
-
-    def __init__(self, options: rules.Options) -> None:
-        super().__init__(options)
-        self.length = float(options.total_steps or 0)
-        number = rules.Slot("exact", (), "build")
-        self.shared_slots = dict.fromkeys(self.shown_slots, number)
-        if not self.length:
-            # Rounding errors would pile up over the thousands of steps that
-            # the average spans.
-            self.shared_slots["lead"] = rules.Slot("exact")
-
-    def tick(self, clock: State, hyper: Hypers) -> State:
-        # As any other schedule does, one of another length starts anew.
-        is_same = clock["length"] == self.length
-        before = ops.where(is_same, clock["count"], 0 * clock["count"])
-        t = before + 1
-        new = {"count": t, "length": 0 * t + self.length}
-        if self.length:
-            span: Scalar = max(self.length, _PLATEAU)
-            warmup = max(_WARMUP_SHARE * self.length, 1.0)
-            fall = (self.length + 1 - t) / (self.length + 1 - warmup)
-            fall = ops.where(fall > 0, fall, 0 * t + _PAST_THE_END)
-            rate = ops.where(t < warmup, t / warmup, fall)
-        else:
-            span = rules.maximum(t, _PLATEAU)
-            rate = t / rules.maximum(t, _WARMUP)
-            new |= {
-                "kept_lead": rules.maximum(before - 1, 0.0) / t,
-                "old_share": _share(before),
-                "pull": 1 - before / (t + 1) * (1 - _share(t)),
-            }
-        return new | {
-            "pace": rate * (_PLATEAU / span) ** 0.5,
-            "decay_pace": rate * _DECAY / span,
-        }
-
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        return {"count": float(updates), "length": self.length}
-
-    def stepped(
-        self, weight: Tensor, move: Tensor, state: State, hyper: Hypers
-    ) -> tuple[Tensor, State]:
-        """Decays and averages. `move` is what z would lose without decay."""
-        is_fresh = (1 - state["is_pretrained"]) / 2
-        decay = hyper.decay * hyper.decay_pace * is_fresh
-        if self.length:
-            return move + decay * weight, state
-        # z - x loses `move`, and the decay of z = y + (1 - share) * (z - x).
-        loss = move + decay * weight
-        undecayed = 1 - decay * (1 - hyper.old_share)
-        lead = rules.once(undecayed * hyper.kept_lead * state["lead"] - loss)
-        # This is the old z - x. Reading the old slot would make XLA copy it.
-        before = (lead + loss) * (1 / undecayed)
-        step = hyper.old_share * before - hyper.pull * lead
-        # At a rate of 0 nothing may move, not even towards the average.
-        step = ops.where(hyper.learning_rate > 0, step, 0 * step)
-        return step, state | {"lead": lead}
-
-
-def _share(t: Tensor) -> Tensor:
-    """z's share in the model's weights. It falls from 0.35 after 30 updates."""
-    return 0.35 * (30 / rules.maximum(t, 30.0)) ** 0.3
-
-
-class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
-    """D is Nesterov's momentum, orthogonalised in strips, at an RMS of 1."""
-
-    def __init__(self, options: rules.Options) -> None:
-        super().__init__(options)
-        self.finish_slots, self.dtype = (*self.shared_slots,), options.ns_dtype
-
-    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
-        return {"momentum": rules.Slot("signed")} | self.shared_slots
-
-    def tick(self, clock: State, hyper: Hypers) -> State:
-        new = super().tick(clock, hyper)
-        if self.length:
-            return new | {"momentum": 0.85}
-        # From 0.7 to 0.82, as the average does some of momentum's work.
-        t = -rules.maximum(-rules.maximum(new["count"], 180.0), -500.0)
-        return new | {"momentum": 1 - 4 / t**0.5}
-
-    def before(
-        self, gradient: Tensor, state: State, hyper: Hypers, view: MatrixView
-    ) -> tuple[Tensor, State]:
-        m = hyper.momentum * state["momentum"] + gradient
-        return hyper.momentum * m + gradient, {"momentum": m}
-
-    def strip_width(self, fan_in: int, fan_out: int) -> int | None:
-        if self.options.strip_width != "auto":
-            return self.options.strip_width
-        return max(64, min(fan_in, fan_out) // 16)
-
-    def after(
-        self,
-        blocks: Sequence[Tensor],
-        state: State,
-        hyper: Hypers,
-        view: MatrixView,
-    ) -> tuple[list[Scalar], State]:
-        rate = hyper.learning_rate * hyper.pace
-        return [rate * max(n, m) ** 0.5 for _, n, m in view.blocks], {}
-
-    def finish(
-        self, weight: Tensor, step: Tensor, state: State, hyper: Hypers
-    ) -> tuple[Tensor, State]:
-        return self.stepped(weight, state["step_size"] * step, state, hyper)
-
-
-class AutoAdamRule(_AutoRule):
-    """D is Adam's direction.
-
-    Targets that are not normalised need a head thousands of times its first
-    size. So an entry of the head steps in proportion to its value once it has
-    gone far, or at once under a gradient that only such targets give.
-    """
-
-    scope = "entry"
-    clock = _AutoRule.clock | {"beta_1_power": 1.0, "beta_2_power": 1.0}
-
-    def slots(self, view: MatrixView) -> dict[str, rules.Slot]:
-        return {
-            "momentum": rules.Slot("signed"),
-            "velocity": rules.Slot("squared"),
-            "can_grow": rules.Slot("exact", (), "build"),
-        } | self.shared_slots
-
-    def tick(self, clock: State, hyper: Hypers) -> State:
-        p1 = clock["beta_1_power"] * _BETA_1
-        p2 = clock["beta_2_power"] * _BETA_2
-        return super().tick(clock, hyper) | {
-            "beta_1_power": p1,
-            "beta_2_power": p2,
-            "correction": (1 - p2) ** 0.5 / (1 - p1),
-        }
-
-    def clock_after(self, updates: int, hyper: Hypers) -> dict[str, Scalar]:
-        return super().clock_after(updates, hyper) | {
-            "beta_1_power": _BETA_1**updates,
-            "beta_2_power": _BETA_2**updates,
-        }
-
-    def update(
-        self,
-        weight: Tensor,
-        gradient: Tensor,
-        state: State,
-        hyper: Hypers,
-        view: MatrixView,
-    ) -> tuple[Tensor, State]:
-        m = _BETA_1 * state["momentum"] + (1 - _BETA_1) * gradient
-        v = _BETA_2 * state["velocity"] + (1 - _BETA_2) * gradient * gradient
-        direction = hyper.correction * m / (ops.sqrt(v) + _EPSILON)
-        size = state["step_size"]
-        far = ops.where(v < _STEEP**2, _FAR * size, 0 * size)
-        # Only a falling rate takes the noise of the larger share away again.
-        growth = (0.6 if self.length else 0.4) * (1 + state["can_grow"]) / 2
-        size = rules.maximum(growth * (ops.abs(weight) - far), size)
-        move = hyper.learning_rate * hyper.pace * size * direction
-        state = state | {"momentum": m, "velocity": v}
-        return self.stepped(weight, move, state, hyper)
-
-
-def _check_strip_width(name: str, value: Any) -> Any:
-    if isinstance(value, str):
-        return checks.one_of("auto")(name, value)
-    return checks.optional(checks.integer(1))(name, value)
+_IS_RESTORING = contextvars.ContextVar("is_restoring", default=False)
 
 
 @rules.register("auto_muon", AutoMuonRule)
@@ -227,20 +28,22 @@ class AutoMuon(rules.Optimizer):
     is pretrained. `summary()` shows both. Warm-up and decay are built in.
 
     Args:
-        learning_rate: Multiplies the steps that it chooses, so Keras's rate
-            callbacks work. A number below 0.02 warns: this is no Adam rate.
+        learning_rate: In Adam's units. At 1e-3 it takes the steps that it
+            chooses, and at other rates in proportion. A number, or a schedule's
+            peak, above 0.05 is refused.
         total_steps: The updates in the run, below 2**24. It saves 4 bytes of
             state a weight. Past the end, training goes on at a small rate, and
             `fit` warns once. Without it the model is good at any step.
         pretrained: The weights that are already trained: `"auto"`, `True`,
-            `False`, or what `Group.match` takes. It is decided at the first
-            step, and saved with the state.
+            `False`, or what `Group.match` takes. Under `"auto"` it looks at the
+            matrices when training starts, and a loaded run keeps its decision.
+        decay_scale: Multiplies its own decay. More helps on little data.
         strip_width: Matrices are orthogonalised in strips of at most this many
-            lines, or whole if it is `None`. `"auto"` is 64, or a sixteenth of
-            the shorter side if that is more.
+            rows or columns, or whole if it is `None`. `"auto"` cuts only Dense
+            kernels that see one row an example and are wider than 512.
         **kwargs: The arguments that every optimizer takes, such as `groups`
-            and `state_dtype`. `weight_decay` multiplies the decay that it
-            chooses, and is 1. `ns_dtype` is as for `Muon`.
+            and `state_dtype`. `weight_decay` is as for `AdamW`, on top of its
+            own decay. `ns_dtype` is as for `Muon`.
 
     Example:
 
@@ -251,53 +54,70 @@ class AutoMuon(rules.Optimizer):
     fallback_rule = "auto_adam"
     has_relative_rates = True
 
-    weight_decay = rules.Hyper(checks.NON_NEGATIVE, 1.0, named={None: 0.0})
+    decay_scale = rules.Hyper(checks.NON_NEGATIVE)
     total_steps = rules.Option(checks.optional(checks.integer(1, 2**24 - 1)))
     pretrained = rules.Match(["auto"])
-    strip_width = rules.Option(_check_strip_width)
+    strip_width = rules.Option(checks.optional(checks.integer(1), "auto"))
     ns_dtype = rules.Option(Muon.ns_dtype.check, "auto")
+
+    _has_warned_of_rate = False
 
     def __init__(
         self,
-        learning_rate: Hyperparameter = 1.0,
+        learning_rate: Hyperparameter = 1e-3,
         *,
         total_steps: int | None = None,
         pretrained: Any = "auto",
+        decay_scale: Hyperparameter = 1.0,
         strip_width: int | str | None = "auto",
         **kwargs: Any,
     ) -> None:
-        if "_then_" in str(kwargs.get("weight_decay_mode")):
-            # These modes add the decay to the gradient, where 1 is too much.
-            kwargs.setdefault("weight_decay", None)
         super().__init__(**rules.passed(locals()))
-        if isinstance(learning_rate, numbers.Real):
-            if 0 < float(learning_rate) < _SMALLEST_RATE:
-                warnings.warn(
-                    "AutoMuon's `learning_rate` multiplies the steps that it "
-                    "chooses, and is no Adam rate: leave it at 1. Received: "
-                    f"learning_rate={learning_rate}",
-                    stacklevel=2,
-                )
+        if _IS_RESTORING.get():
+            return
+        rates.refuse_large(learning_rate)
+        for group in self.groups:
+            if group.rule in (None, "auto_muon", "auto_adam"):
+                rates.refuse_large(group.options.get("learning_rate"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "learning_rate":
+            self._warn_of_large_rate()
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Also warns of a rate that was written straight into its variable."""
+        super().finalize_variable_values(var_list)
+        self._warn_of_large_rate()
 
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: Any = None
     ) -> Any:
-        """A callback may have lowered the saved rate, so that does not warn."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "AutoMuon's `learning_rate`")
+        """A saved run may have been assigned any rate, so none is refused."""
+        token = _IS_RESTORING.set("format_version" in config)
+        try:
             return super().from_config(config, custom_objects)
+        finally:
+            _IS_RESTORING.reset(token)
 
     @classmethod
     def initial_state(
         cls, weights: Sequence[rules.Weight], options: Any
     ) -> Sequence[Mapping[str, float]]:
-        given = options.pretrained
-        chosen = [
-            given if isinstance(given, bool) else "pretrained" in x.matches
-            for x in weights
-        ]
-        return step_sizes.initial_state(weights, given == "auto", chosen)
+        if options.pretrained == "auto":
+            flags = pretrained_weights.detect(weights)
+        else:
+            flags = [_is_named(x, options) for x in weights]
+        return step_sizes.initial_state(weights, flags)
+
+    @classmethod
+    def accepts_state(
+        cls, weight: rules.Weight, saved: Mapping[str, float], options: Any
+    ) -> bool:
+        if options.pretrained == "auto":
+            return True
+        return (saved["is_pretrained"] > 0) == _is_named(weight, options)
 
     @classmethod
     def warning_for(
@@ -308,9 +128,24 @@ class AutoMuon(rules.Optimizer):
         return (
             f"AutoMuon has taken {clock['count']:.0f} updates, but got "
             f"total_steps={options.total_steps}. Those past the end ran at "
-            f"{_PAST_THE_END:.0%} of the rate. Leave `total_steps` out if the "
-            "length is not known."
+            f"{constants.PAST_THE_END:.0%} of the rate. Leave `total_steps` "
+            "out if the length is not known."
         )
+
+    def _warn_of_large_rate(self) -> None:
+        """Rate finders sweep that far, so an assigned rate is not refused."""
+        rate = self._settings.current("learning_rate")
+        if rates.is_large(rate) and not self._has_warned_of_rate:
+            self._has_warned_of_rate = True
+            warnings.warn(rates.explanation(rate), stacklevel=3)
+
+
+def _is_named(weight: rules.Weight, options: Any) -> bool:
+    """Whether the argument calls it pretrained. LoRA's factors never are."""
+    given = options.pretrained
+    is_selected = "pretrained" in weight.matches
+    is_named = given if isinstance(given, bool) else is_selected
+    return is_named and weight.role != "lora"
 
 
 @rules.register("auto_adam", AutoAdamRule)

@@ -66,7 +66,8 @@ def strips_of(parameter: Parameter, weights: int = 1) -> list[Strips]:
     """One for each block, when that many such weights lie end to end."""
     rule, found = as_type(OrthogonalRule, parameter.rule), []
     for batch, n, m in parameter.view.blocks:
-        width = rule.strip_width(n, m)
+        is_cut = rule.uses_strips(parameter.view)
+        width = rule.strip_width(n, m) if is_cut else None
         count = 1 if width is None else max(-(-min(n, m) // width), 1)
         found.append(Strips((weights * batch, n, m), count))
     return found

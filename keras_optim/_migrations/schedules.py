@@ -11,7 +11,14 @@ from keras_optim import _checks as checks
 from keras_optim._tensors import to_numpy
 
 
-def rebuilt(record: dict[str, Any]) -> LearningRateSchedule | None:
+def schedule_of(
+    record: dict[str, Any], ours: LearningRateSchedule | None
+) -> LearningRateSchedule | None:
+    """The recorded schedule, if it is `ours` or can be made anew."""
+    return ours if ours and _describes(record, ours) else _rebuilt(record)
+
+
+def _rebuilt(record: dict[str, Any]) -> LearningRateSchedule | None:
     """The schedule, if it is one of Keras's or of this package's."""
     ((name, config),) = record.items()
     cls = keras.saving.get_registered_object(f"keras_optim>{name}") or getattr(
@@ -27,7 +34,7 @@ def rebuilt(record: dict[str, Any]) -> LearningRateSchedule | None:
         return None
 
 
-def describes(record: dict[str, Any], schedule: LearningRateSchedule) -> bool:
+def _describes(record: dict[str, Any], schedule: LearningRateSchedule) -> bool:
     """Whether the record is that of `schedule`."""
     try:
         ours = json.loads(json.dumps(schedule, default=_described))

@@ -1,0 +1,8 @@
+"""Converts what formats 1 to 3 stored. No other package knows their layouts.
+
+| Format | What it changed |
+|---|---|
+| 2 | Files record their run. The statistics of `diagnose()` are variables. |
+| 3 | Remainders and low-bit sums have 16 bits, and some slots 32. |
+| 4 | `Tracking` has variables. AutoMuon's rate and decay have Adam's units. |
+"""
