@@ -233,6 +233,40 @@ def with_sharded_weights(devices, folder):
     return results
 
 
+def inspected(devices, folder):
+    """What reads whole weights, which here no one process may hold."""
+    model = build("AdamW", False)
+    monitor = keras_optim.callbacks.OptimizerMonitor(per_layer=True)
+    monitor.set_model(model)
+    monitor.on_train_begin()
+    monitor.on_epoch_begin(0)
+    train(model, range(2))
+    monitor.on_epoch_end(0)
+    path = folder / f"{type(devices).__name__}.safetensors"
+    keras_optim.save_weights(model, path, "float32")
+    values = [w.value for w in model.weights]
+    return {
+        "is_spread": any(
+            hasattr(x, "placements")
+            or not getattr(x, "is_fully_replicated", True)
+            and not x.is_fully_addressable
+            for x in values
+        ),
+        "norms": [x.weight_norm for x in model.optimizer.diagnose()],
+        "ratios": [x for (x,) in monitor.layers["update_ratio"].values()],
+    }
+
+
+def with_replaced_weights(devices, folder):
+    """The average of sharded weights starts anew from the first weights."""
+    model = build("AdamW, everything", False)
+    start = normal([w.shape for w in model.weights], 0, 0.2)
+    train(model, range(3, 9))
+    model.set_weights(start)
+    model.optimizer.finalize_variable_values(model.weights)
+    return max(np.abs(x).max() for x in updates(model))
+
+
 def fully_sharded(devices, folder):
     """FSDP2 around torch's own module, beside `torch.optim.AdamW`."""
     import torch

@@ -10,6 +10,7 @@ from integration_tests import processes
 from integration_tests import sharded
 from integration_tests.test_distribution import environment
 from keras_optim import AdamW
+from keras_optim import load_weights
 from keras_optim import save_checkpoint
 from tests.helpers import BACKEND
 from tests.helpers import Run
@@ -120,6 +121,22 @@ def test_sharded_weights_are_updated_where_they_lie(tmp_path, truth):
     for scenario, result in results.items():
         assert_close(result["updates"], truth[scenario], TOLERANCES[scenario])
     assert results["AdamW"]["traffic"] < 0.01
+
+
+@on_jax_and_torch
+def test_weights_that_lie_in_two_processes_can_be_inspected(tmp_path):
+    stages = ["inspected", "with_replaced_weights"]
+    ranks = launch(tmp_path, stages, 2, "model")
+    alone = sharded.inspected(distributed.OneDevice(), tmp_path)
+    for rank in ranks:
+        assert rank["inspected"]["is_spread"]
+        assert rank["with_replaced_weights"] == 0
+        for key in ("norms", "ratios"):
+            assert rank["inspected"][key] == pytest.approx(alone[key], 1e-4)
+    models = [sharded.build("AdamW", False) for _ in range(2)]
+    for model, name in zip(models, ("KerasDistribution", "OneDevice")):
+        load_weights(model, tmp_path / f"{name}.safetensors")
+    assert_close(*map(sharded.updates, models))
 
 
 @pytest.mark.backend("torch")

@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 from keras import ops
 
+from integration_tests import processes
 from integration_tests.models import fit
 from keras_optim import SGD
 from keras_optim import AdamW
@@ -227,3 +228,20 @@ def test_bad_arguments():
         use_sparse_gradients(model, [layers.Embedding(2, 2)])
     with pytest.raises(ValueError, match="holds `Embedding` layers"):
         use_sparse_gradients(keras.Sequential([layers.Dense(1)]))
+
+
+@pytest.mark.backend("jax")
+def test_nnx_mode_is_named_as_the_cause_of_dense_gradients():
+    program = """
+import warnings, keras, keras_optim, numpy as np
+model = keras.Sequential([keras.layers.Embedding(9, 2)])
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", UserWarning)
+    keras_optim.use_sparse_gradients(model)
+    model.compile(keras_optim.RowwiseAdagrad(), "mse")
+    model.fit(np.arange(4), np.ones((4, 2)), verbose=0)
+print(*(x.message for x in caught if "sparse" in str(x.message)), sep="|")
+"""
+    output = processes.run("-c", program, KERAS_NNX_ENABLED="true")
+    (message,) = output.splitlines()[-1].split("|")
+    assert "cannot be sparse: Keras is in NNX mode" in message

@@ -47,7 +47,7 @@ class Range:
 
     description: str
     contains: Callable[[float], bool]
-    largest: float = 1e38  # More would not fit float32.
+    largest: float = 1e38  # A larger number would not fit float32.
 
     def __call__(self, name: str, value: Any) -> float:
         if not (is_number(value) and abs(value) < math.inf):
@@ -88,7 +88,7 @@ def integer(minimum: int, maximum: float = math.inf) -> Check:
 
 
 def diverges(table: Sequence[Sequence[float]], rounding: float = 0.0) -> bool:
-    """Whether Newton-Schulz with these rows lets a singular value run off."""
+    """Whether Newton-Schulz with these coefficients lets a value pass 10."""
     x = np.concatenate([np.logspace(-12, -2, 500), np.linspace(0.01, 1, 1000)])
     for a, b, c in table:
         x = x * (1 + rounding)

@@ -97,7 +97,7 @@ def maximum(x: Tensor, y: Scalar) -> Tensor:
 
 
 def saturate(x: Tensor) -> Tensor:
-    """Brings what has overflowed back into the range that state can hold.
+    """Clips values that have overflowed back into the range of the state.
 
     Example:
 

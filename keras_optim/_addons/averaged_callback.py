@@ -44,7 +44,8 @@ class AveragedWeights(keras.callbacks.Callback):
         self._move(to_evaluation=False)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._is_at_averages:  # A callback has evaluated within the epoch.
+        # Another callback may have run an evaluation within the epoch.
+        if self._is_at_averages:
             self._move(to_evaluation=False)
 
     def on_test_begin(self, logs: Logs = None) -> None:

@@ -43,7 +43,8 @@ class OptimizerMonitor(keras.callbacks.Callback):
         per_layer: Whether to record each weight's `gradient_norm/<path>` and
             `update_ratio/<path>` after each epoch. The latter is the norm of
             its move in that epoch over its norm before.
-        max_consecutive_skips: After so many, it stops training and says why.
+        max_consecutive_skips: After so many skips in a row, it stops training
+            and says why.
 
     Attributes:
         layers: Under `per_layer`, for each of the two measures and each path,
@@ -168,7 +169,7 @@ class _Watch:
     """One optimizer during one `fit`.
 
     Attributes:
-        streak: The latest steps that were all skipped.
+        streak: How many steps in a row have been skipped, up to now.
         wrapper_skips: Whether a wrapper skips steps before they reach the
             optimizer, which then cannot count them.
     """
@@ -197,13 +198,14 @@ class _Watch:
 
     @property
     def handle(self) -> Handle:
-        """A new one each time, as `fit` may be what builds the optimizer."""
+        """It is fetched each time, as `fit` may build the optimizer late."""
         return self.optimizer._handle()
 
     def update(self, batches: int) -> None:
         calls, skips, self.norm = self._counters()
         new, has_moved = skips - self.skips, calls != self.calls
-        # A call that a schedule spoils moves the counter on by one update.
+        # A call that is skipped for a schedule's value still advances
+        # `iterations` by one update. That must not count as progress.
         period = self.optimizer.gradient_accumulation_steps or 1
         has_moved &= not (new >= batches and calls - self.calls == new * period)
         self.calls, self.skips = calls, skips
@@ -225,7 +227,8 @@ class _Watch:
     def logs(self, ends_epoch: bool) -> dict[str, Any]:
         optimizer = self.optimizer
         logs = {"gradient_norm": self.norm, "skipped_steps": self.skips}
-        # Run eagerly, a schedule can take longer than a training step.
+        # A schedule is logged only once an epoch, because running it eagerly
+        # can take longer than a training step.
         if ends_epoch or not self.handle.has_rate_function:
             rate = keras.ops.convert_to_tensor(optimizer.learning_rate)
             logs["learning_rate"] = float(to_numpy(rate).item())
@@ -261,7 +264,7 @@ class _Watch:
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """Numbers the names that have come before."""
+    """Appends a number to each name that repeats an earlier one."""
     seen: collections.Counter[str] = collections.Counter()
     result = []
     for name in names:

@@ -120,7 +120,7 @@ class QKClip(keras.callbacks.Callback):
 
 
 def _head_weights(projection: keras.Layer) -> list[Variable]:
-    """Those to scale, with the heads on their last axis but one."""
+    """The weights to scale. Their last axis but one runs over the heads."""
     if not projection.trainable:
         return []
     if projection.lora_enabled or projection.quantization_mode:

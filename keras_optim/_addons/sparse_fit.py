@@ -96,7 +96,7 @@ class _Tables:
         self.model.train_function = None
 
     def variables(self) -> list[Variable]:
-        """The tables that can give rows now. It also marks them."""
+        """Marks all tables, and returns those that can give rows now."""
         found = []
         for layer in self.is_named:
             if (table := internals.table_of(layer)) is not None:
@@ -120,7 +120,7 @@ class _Tables:
             return self.keras_make_train_function(force)
 
     def _takes_rows(self) -> bool:
-        """Without `compile`, the user's own loop decides what gets them."""
+        """Whether the optimizer takes rows. It does if none is compiled."""
         everything = internals.unwrapped(getattr(self.model, "optimizer", None))
         return all(
             isinstance(x, Optimizer)

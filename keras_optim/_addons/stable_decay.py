@@ -28,7 +28,8 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
         warmup_steps: The step at which the linear rise reaches `peak`.
         decay_steps: The length of the way down. `None` is a fifth of the total.
         end_fraction: The last value over `peak`, in [0, 1].
-        shape: That of the way down: `"linear"`, `"cosine"`, or `"sqrt"` for one
+        shape: The curve of the way down: `"linear"`, `"cosine"`, or `"sqrt"`
+        for one
             minus the root of the progress.
 
     Example:
@@ -38,7 +39,7 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
     (0.5, 1.0, 0.5, 0.0)
     """
 
-    __module__ = "keras_optim.schedules"  # Saved files name it.
+    __module__ = "keras_optim.schedules"  # Saved files name this module.
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
 
     def __call__(self, step: Any) -> Tensor:
         step = ops.convert_to_tensor(step)
-        # The difference comes first: float32 cannot count a long run's steps.
+        # Subtract before the cast, as float32 cannot count a long run's steps.
         past = ops.cast(step - (self.total_steps - self.decay_steps), "float32")
         if self.decay_steps:
             progress = ops.clip(past / self.decay_steps, 0.0, 1.0)

@@ -28,8 +28,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         inner_optimizer: The optimizer that takes the steps.
         initial_scale: The scale at the start. It halves at a gradient that is
             not finite, down to 2 ** -24.
-        dynamic_growth_steps: After so many sound calls in a row, it doubles.
-        name: The wrapper's.
+        dynamic_growth_steps: The scale doubles after so many calls in a row
+            with finite gradients.
+        name: The name of the wrapper.
         **kwargs: As for Keras's class.
 
     Example:
@@ -37,7 +38,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     >>> optimizer = LossScaleOptimizer(AdamW(1e-3))
     """
 
-    __module__ = "keras_optim"  # Saved files name it.
+    __module__ = "keras_optim"  # Saved files name this module.
 
     def __init__(
         self,

@@ -115,8 +115,8 @@ class Hyper(Argument):
         default: The value if the constructor does not pass one.
         named: Values that are not numbers, and the number each is stored as.
         switch: Whether `None` and 0 leave a feature out of the step.
-        floor: The rule gets no less. It keeps an `epsilon` of 0 from giving
-            0 / 0: use 1e-19 beside a root, and 1e-37 under one.
+        floor: The least value that the rule gets. It keeps an `epsilon` of 0
+            from giving 0 / 0: use 1e-19 beside a root, and 1e-37 under one.
 
     Example:
 
@@ -189,7 +189,7 @@ class Hyper(Argument):
 
 
 class Clip(Hyper):
-    """A limit of clipping. Turning it on or off needs a new step, no state."""
+    """A limit of clipping. It has no state, so it can be turned on later."""
 
     def __init__(self) -> None:
         check = dataclasses.replace(checks.NON_NEGATIVE, largest=math.inf)
@@ -213,7 +213,7 @@ def check_one_clip(clips: Mapping[str, Any]) -> None:
 
 
 class LearningRate(Hyper):
-    """As in Keras, this one is a variable from the start and reads as one."""
+    """As in Keras, the rate is a variable, even before build."""
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         settings: Settings = optimizer._settings

@@ -51,7 +51,7 @@ def rule_names(cls: type[OptimizerClass], settings: Settings) -> list[str]:
 
 
 def arguments_of(rule: str) -> dict[str, Argument]:
-    """Those that a group may set for the weights of `rule`."""
+    """The arguments that a group may set for the weights of `rule`."""
     if rule == OVERWRITE:
         return {}
     owner = OPTIMIZERS[rule]
@@ -143,7 +143,7 @@ def _resolve(
     route: Route,
     aliases: Mapping[str, str],
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The recipe's own values, and the optimizer's names for all others."""
+    """The values that a recipe has of its own, and where it inherits others."""
     given: dict[str, Any] = {}
     for place in route.option_groups:
         given |= settings.options["groups"][place].options

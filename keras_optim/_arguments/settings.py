@@ -117,7 +117,7 @@ class HyperValue:
 
     @property
     def given_number(self) -> float:
-        """What was put into the variable."""
+        """The number that was last put into the variable."""
         assert self.variable is not None
         return _rounded(self._stored(self.given), dtype_of(self.variable))
 
@@ -148,12 +148,13 @@ class Settings:
 
     Attributes:
         options: Each `Option`'s value.
-        hypers: Each `Hyper`'s, and each rate of a named group. Their variables
+        hypers: Each `Hyper`'s value, and each rate of a named group. Their
+        variables
             are created in this order, which stored files rely on.
         group_functions: The schedules and callables in groups' `options`.
         group_rates: The numeric learning rates there that follow `base_rate`.
-        base_rate: The learning rate at which those hold as they were given. It
-            is None, and they stay constant, if it was not a number above 0.
+        base_rate: The optimizer's rate at which `group_rates` hold as given. If
+            that was no number above 0, this is None and they stay constant.
         is_built: Whether the optimizer is built, which fixes the options.
         is_traced: Whether a step is part of a compiled function.
         initial_rate: The learning rate as constructed, if it is a number.
@@ -218,8 +219,8 @@ class Settings:
     def undo_zeroing(self) -> None:
         """Refills the hyperparameters after a user has zeroed all variables.
 
-        That is how Keras's optimizers are reset, and they keep only the rate
-        in a variable.
+        Users reset Keras's optimizers in that way, which is harmless there
+        because those keep only the rate in a variable.
         """
         own = self._zeroable()
         variables = [own[name].variable for name in _sentinels(own)]

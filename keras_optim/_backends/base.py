@@ -151,7 +151,7 @@ class Backend:
         return None
 
     def peeker(self) -> Peek:
-        """A function that reads a counter, if that needs no wait."""
+        """A function that reads a counter without waiting for the device."""
         return lambda counter, tag: (tag, int(to_numpy(counter)))
 
     def store(self) -> Store:
@@ -165,7 +165,7 @@ class Backend:
         )
 
     def to_host(self, variable: Variable) -> np.ndarray:
-        """All of a variable. If it is sharded, every process has to ask."""
+        """The whole value. If it is sharded, every process has to call."""
         return to_numpy(variable)
 
     def await_all(self) -> None:
@@ -185,7 +185,7 @@ class Backend:
         replicas: Sized | None,
         maxima: Container[int],
     ) -> tuple[dict[int, Any], Tensor | None]:
-        """Sums what the engine leaves per replica. Any replica may skip.
+        """Sums gradients that are still per replica, and joins their `skip`.
 
         Of the gradients with an index in `maxima`, the largest is taken.
         """

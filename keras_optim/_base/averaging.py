@@ -43,7 +43,8 @@ class Averaging:
     """Moves one optimizer's weights between training and evaluation.
 
     Attributes:
-        runner: The optimizer's, once it is built. Until then nothing moves.
+        runner: The optimizer's runner. It is None before build, and the
+            methods then do nothing.
         is_swapped: Whether `averaged_weights()` is open.
     """
 
@@ -93,7 +94,10 @@ class Averaging:
         return [_to_swap(BACKEND.store(), p) for p in parameters]
 
     def move(self, to_evaluation: bool) -> None:
-        """Moves the weights to either point. The state records at which."""
+        """Moves the weights to the point of evaluation, or back to training.
+
+        The state records which of the two the model holds.
+        """
         if self.runner is None:
             return
         plan, store = self.runner.plan, BACKEND.store()
@@ -142,7 +146,8 @@ def _swapped_in(
     finally:
         for parameter, original in zip(parameters, originals):
             store.write(parameter.weight, original)
-    # A step that was compiled earlier runs without asking the optimizer.
+    # A step that was compiled earlier never reaches `check_can_step`, so it can
+    # only be noticed afterwards.
     if int(to_numpy(plan.counters.iterations)) != calls:
         raise RuntimeError(
             f"{_NO_STEPS} The weights are those from before the block, but the "
@@ -158,10 +163,11 @@ def _overwrite(store: Store, parameter: Parameter) -> None:
 
 
 def _to_swap(store: Store, parameter: Parameter) -> Variable:
-    """A variable with the average, or the weight if that is all there is."""
+    """A variable with the average, or with the weight if it has none yet."""
     value_of = formats.decode_weight if parameter.is_frozen else average.current
     value = ops.copy(value_of(_stored(store, parameter)))
-    if _flag(store, parameter) < 0:  # The average's variable is in use.
+    if _flag(store, parameter) < 0:
+        # The average's own variable holds the training weight at present.
         return keras.Variable(value, trainable=False, name=AVERAGE)
     store.write(parameter.state[AVERAGE], value)
     return parameter.state[AVERAGE]
@@ -170,8 +176,9 @@ def _to_swap(store: Store, parameter: Parameter) -> Variable:
 def _to_average(store: Store, parameter: Parameter) -> None:
     """Exchanges the weight and its average, so that any checkpoint has both.
 
-    The flag is then negative, which everything else takes for "the average is
-    the weight". So a step that comes first goes on from there, as in Keras.
+    `HAS_AVERAGE` is then negative, which all other code reads as "the average
+    is the weight". So if a step comes before `_to_training`, training goes on
+    from the average, as in Keras.
     """
     is_moved = not (parameter.is_frozen or parameter.is_overwritten)
     if is_moved and _flag(store, parameter) > 0:
@@ -189,14 +196,15 @@ def _to_training(store: Store, parameter: Parameter) -> None:
 
 
 def _exchange(store: Store, parameter: Parameter) -> None:
-    """A 16-bit weight's remainder makes this exact in both directions."""
+    """Swaps a weight and its average. For 16-bit weights that is exact too."""
     stored = _stored(store, parameter)
     weight, other = map(
         ops.copy, (formats.decode_weight(stored), stored[AVERAGE])
     )
     new = parameter.encode_weight(other)
     if parameter.rounding == "stochastic":
-        # The average's remainder waits in the bits that the weight leaves free.
+        # This rounding has no variable for the average's remainder. The weight
+        # fills only half of the average's float32, so the remainder goes there.
         remainder = halves.split(other, parameter.dtype)[1]
         weight = halves.joined(stored[WEIGHT], remainder)
     parameter.write(store, new | {AVERAGE: weight})
@@ -207,7 +215,7 @@ def _flag(store: Store, parameter: Parameter) -> int:
 
 
 def _checksum(parameter: Parameter) -> int:
-    """A negative int32 that is the same on every backend."""
+    """A checksum of the weight: a negative int32, alike on every backend."""
     values = np.ascontiguousarray(BACKEND.to_host(parameter.weight))
     return -1 - zlib.crc32(values.reshape(-1).view("uint8").data) // 2
 

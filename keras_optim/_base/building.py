@@ -45,7 +45,7 @@ def build(
 ) -> tuple[Runner, list[Weight]]:
     """Routes `weights`, creates their state, and guards running statistics.
 
-    It also returns what a `Survey` needs to know of them.
+    It returns the runner, and the weights as `initial_state` is to see them.
     """
     settings, pending = saver.settings, saver.pending
     arguments.check_combination(settings)

@@ -14,7 +14,7 @@ from keras_optim._types import Variable
 
 
 class NotBuiltError(ValueError, AttributeError):
-    """An `AttributeError` too, since frameworks probe every property."""
+    """It is an `AttributeError` too, as frameworks read every property."""
 
 
 def not_built(what: str) -> NotBuiltError:
@@ -58,9 +58,10 @@ def stateless_apply(
     """Calls `apply` on values. `optimizer` is the `owner`, or wraps it."""
     weights = [p.weight for p in unfrozen(owner.plan, len(values))]
     own = optimizer.variables
+    old_stores = owner.lifecycle.saver.old_stores
     mapping = [*zip(weights, values), *zip(own, state)]
-    if len(own) - len(state) in owner.old_stores.lacking:
-        mapping += owner.old_stores.stand_ins()
+    if len(own) - len(state) in old_stores.lacking:
+        mapping += old_stores.stand_ins()
     elif len(own) != len(state):
         raise ValueError(
             "Argument `optimizer_variables` must hold one value for each "
@@ -76,7 +77,7 @@ def stateless_apply(
 
 
 def given_skip(skip: Any) -> dict[str, Any]:
-    """A subclass may have overridden `apply` with Keras's signature."""
+    """The keyword `skip` if it is needed. An overridden `apply` may lack it."""
     return {} if skip is None else {"skip": skip}
 
 

@@ -29,7 +29,7 @@ def describe(
     candidates: Candidates,
     routes: Sequence[Route],
 ) -> list[Weight]:
-    """What `initial_state` gets. It holds no layer, so no model stays alive."""
+    """The weights for `initial_state`. They keep no layer or model alive."""
     default = vars(Hooks)["initial_state"].__func__
     if all(owner_of(x).initial_state.__func__ is default for x in routes):
         return []

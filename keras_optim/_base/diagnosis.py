@@ -26,7 +26,7 @@ class Finding:
 
 
 class Diagnosis(list[Finding]):
-    """In the order of the weights. As text, it is a table with the worst first.
+    """A finding for each weight. It prints as a table with the worst first.
 
     A bad gradient spreads towards the input, so among equals, the weight
     nearest the output comes first.
@@ -61,7 +61,8 @@ class Diagnosis(list[Finding]):
         return text.getvalue().rstrip()
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(repr(self))  # A notebook would print a list.
+        # Without this method, a notebook would print it as a plain list.
+        printer.text(repr(self))
 
 
 def of(plan: Plan) -> Diagnosis:

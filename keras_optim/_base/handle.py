@@ -6,8 +6,8 @@ from typing import Any
 from typing import NamedTuple
 
 from keras_optim._base.averaging import Averaging
+from keras_optim._base.lifecycle import Lifecycle
 from keras_optim._base.skips import SkipReporter
-from keras_optim._migrations.by_position import OldStores
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._step.loss_scale import LossScale
@@ -15,16 +15,16 @@ from keras_optim._types import Variable
 
 
 class Handle(NamedTuple):
-    """What `Optimizer._handle()` returns. Ask again after a build.
+    """What `Optimizer._handle()` returns. A build makes it out of date.
 
     Attributes:
-        rule_name: That of the optimizer's own rule.
+        rule_name: The name of the optimizer's own rule.
         plan: None before build.
         counters: The counts of calls and skips, and the latest gradient norm.
         has_rate_function: Whether the rate is a schedule or a callable.
         skips: Warns of skipped steps.
         averaging: None if the optimizer does not average.
-        old_stores: Converts stores of older formats.
+        lifecycle: Builds, loads and keeps up the optimizer's state.
         step: `apply`, with the arguments `(grads, weights, skip, loss_scale)`.
     """
 
@@ -34,5 +34,5 @@ class Handle(NamedTuple):
     has_rate_function: bool
     skips: SkipReporter
     averaging: Averaging | None
-    old_stores: OldStores
+    lifecycle: Lifecycle
     step: Callable[[Sequence[Any], Sequence[Variable], Any, LossScale], None]

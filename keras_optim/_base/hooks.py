@@ -13,11 +13,12 @@ class Hooks:
     """The members of `Optimizer` that a subclass may override.
 
     Attributes:
-        fallback_rule: Under a rule for matrices, that of all other weights.
-        exclude_layers: Under such a rule, patterns that get the fallback.
-        exclude_embeddings: Under such a rule, whether tables get it.
-        non_rule_arguments: Those that the class declares for other rules than
-            its own, or for routing. A `Group` cannot set them.
+        fallback_rule: The rule of the weights that are no hidden matrices, if
+            the class's own rule is for matrices.
+        exclude_layers: Patterns of further weights that get the fallback rule.
+        exclude_embeddings: Whether embedding tables get the fallback rule.
+        non_rule_arguments: The arguments that the class declares for routing,
+            or for other rules than its own. A `Group` cannot set them.
         has_relative_rates: Whether the rate scales steps that the rule
             chooses. A `Group` with a rule of the other kind inherits neither
             the rate nor the decay, and starts from that rule's defaults.
@@ -49,7 +50,7 @@ class Hooks:
         numbers stay: they are saved as all state is, and outlast a reset.
 
         Args:
-            weights: All that are trained, in order, whatever their rule.
+            weights: All trained weights, in order, whatever their rule.
             options: The arguments of this class, as attributes.
         """
         return [{} for _ in weights]
@@ -68,5 +69,5 @@ class Hooks:
     def warning_for(
         cls, clock: Mapping[str, float], options: Any
     ) -> str | None:
-        """What to say, once, if `fit` ends with the rule's clock like this."""
+        """A warning to give, once, if `fit` ends with such a clock."""
         return None

@@ -2,14 +2,9 @@
 
 import contextlib
 import operator
-import weakref
-from collections.abc import Iterator
-from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 from typing import ClassVar
-
-import keras
 
 from keras_optim import _checks as checks
 from keras_optim._arguments import arguments as declarations
@@ -18,31 +13,27 @@ from keras_optim._arguments import recipes
 from keras_optim._arguments.settings import Settings
 from keras_optim._backends import BACKEND
 from keras_optim._base import averaging
-from keras_optim._base import building
 from keras_optim._base import calls
 from keras_optim._base import descriptions
 from keras_optim._base import diagnosis
-from keras_optim._base import running_statistics
 from keras_optim._base import state_trees
 from keras_optim._base import summary
 from keras_optim._base import validation
 from keras_optim._base.handle import Handle
 from keras_optim._base.hooks import Hooks
+from keras_optim._base.lifecycle import Lifecycle
 from keras_optim._base.routing import RoutingSetup
 from keras_optim._base.runner import Runner
 from keras_optim._base.shared_arguments import SharedArguments
 from keras_optim._base.skips import SkipReporter
-from keras_optim._base.survey import Survey
 from keras_optim._compat import internals
 from keras_optim._migrations import files
 from keras_optim._migrations.by_position import OldStores
 from keras_optim._routing.group import RATE_FIELDS
 from keras_optim._routing.route import Record
-from keras_optim._routing.weight import Weight
 from keras_optim._saving import configs
 from keras_optim._saving import saver
 from keras_optim._saving import wrappers
-from keras_optim._saving.saved_routes import SavedRoutes
 from keras_optim._state.plan import Counters
 from keras_optim._state.plan import Plan
 from keras_optim._step.assignments import Following
@@ -69,12 +60,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
     _settings: Settings
     _routing: RoutingSetup
     _old_stores: OldStores
-    _saver: saver.Saver
-    _averaging: averaging.Averaging
-    _skips: SkipReporter
-    _survey: Survey | None
-    _runner: Runner | None
-    _has_begun: bool
+    _lifecycle: Lifecycle
 
     def __init__(self, name: str | None = None, **arguments: Any) -> None:
         validation.check_class(type(self), Optimizer)
@@ -87,10 +73,6 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
                 self._rule_name, arguments.pop("model", None)
             ),
             _old_stores=OldStores(self._rule_name),
-            _averaging=averaging.Averaging(),
-            _survey=None,
-            _runner=None,
-            _has_begun=False,
         )
         super().__init__(name)
         declarations.assign_all(self, arguments)
@@ -103,17 +85,18 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             (), dtype="float32", name="gradient_norm"
         )
         names = type(self).__name__, self.name
+        own = self._settings, self._counters(), self._old_stores
+        skips = SkipReporter(*names, self._counters())
         self._keep(
-            _skips=SkipReporter(*names, self._counters()),
-            _saver=saver.Saver(
-                self, self._settings, self._counters(), self._old_stores
-            ),
+            _lifecycle=Lifecycle(saver.Saver(self, *own), self._routing, skips)
         )
-        self._check_selections(BACKEND.unwrap(self._routing.model))
+        descriptions.check_selections(self, BACKEND.unwrap(self._routing.model))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        saver.load_extras_after_build(cls, operator.attrgetter("_saver"))
+        saver.load_extras_after_build(
+            cls, operator.attrgetter("_lifecycle.saver")
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         argument = getattr(type(self), name, None)
@@ -125,16 +108,17 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         argument.__set__(self, value)
         # Keras's `LossScaleOptimizer` clears this argument of the optimizer
         # that it wraps, which is the only sign that the wrapper exists.
-        if name == "loss_scale_factor" and hasattr(self, "_skips"):
-            self._skips.is_wrapped |= value is None
+        if name == "loss_scale_factor" and hasattr(self, "_lifecycle"):
+            self._lifecycle.skips.is_wrapped |= value is None
 
     @property
     def variables(self) -> list[Variable]:
-        """Those that later formats have added come last, and move no other."""
+        """All state. Variables that later formats have added come last."""
         if self._runner is None:
             return list(super().variables)
         if BACKEND.follows is Following.VALUES:
-            self._refresh()  # A step on JAX takes its state from here.
+            # A step on JAX takes its state from here.
+            self._lifecycle.refresh()
         untracked = *self._runner.plan.statistics, *self._old_stores.added
         return [*super().variables, *untracked]
 
@@ -150,14 +134,8 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
     @BACKEND.entry_point
     def build(self, variables: Sequence[Variable]) -> None:
         """Routes `variables` and creates their state."""
-        if self.built:
-            return
-        is_restored = self._routing.config_routes is not None
-        with BACKEND.eagerly():
-            runner, weights = building.build(
-                self, self._saver, self._routing, [*variables]
-            )
-            self._run_with(runner, weights, is_restored)
+        if not self.built:
+            self._lifecycle.build([*variables])
 
     @BACKEND.entry_point
     def apply(
@@ -247,9 +225,9 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         """Changes a named `Group` from the next step on, without recompiling.
 
         Args:
-            name: The group's.
-            learning_rate_scale: `None` leaves it as it is.
-            weight_decay: Likewise.
+            name: The `name` of the group.
+            learning_rate_scale: The new factor, or `None` to keep the old one.
+            weight_decay: The new decay, or `None` to keep the old one.
 
         Example:
 
@@ -268,22 +246,24 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         >>> with optimizer.averaged_weights():
         ...     pass  # Evaluate or export the model here.
         """
-        return self._averaging.swapped_in(self._averages())
+        return self._lifecycle.averaging.swapped_in(self._averages())
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Ends a run: puts the averages into `var_list`, and reports skips."""
         # JAX's `fit` also calls this after an error, with the variables empty.
         if self._runner is None or BACKEND.is_purged(self.skipped_steps):
             return
-        self._refresh()
+        self._lifecycle.refresh()
         if self.use_ema:
-            self._averaging.finalize(self._positions_of(var_list))
+            self._lifecycle.averaging.finalize(self._positions_of(var_list))
         if BACKEND.is_readable(self.skipped_steps):
             runner = self._runner
-            self._skips.report_run(runner.plan, runner.latest_loss_scale)
+            self._lifecycle.skips.report_run(
+                runner.plan, runner.latest_loss_scale
+            )
             self._settings.undo_zeroing()
-            assert self._survey is not None
-            self._survey.warn()
+            assert self._lifecycle.survey is not None
+            self._lifecycle.survey.warn()
         self._runner.warn_of_late_constraint()
 
     def summary(self) -> None:
@@ -297,7 +277,9 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         Optimizer: ...
         """
         runner = self._built_runner("summary()")
-        self._refresh()
+        # Once training has begun, one rank alone must be able to print.
+        if not self._lifecycle.has_begun:
+            self._lifecycle.refresh()
         path = BACKEND.entry_point(runner.describe)()
         summary.show(self.name, runner.plan, self._settings, path)
 
@@ -341,26 +323,19 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state, by key."""
-        if self._runner is not None:
-            self._refresh()
-            self._runner.follow_iterations()
-        self._saver.save(store)
+        self._lifecycle.save(store)
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state now, or keeps it until the optimizer is built."""
-        with self._loading():
-            saved, extras = self._saver.read(store)
-            if saved is not None:
-                self._reroute(saved.routes)
-                self._saver.load(saved, extras)
+        self._lifecycle.load(store)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`, or of those of Keras's class.
 
         As in Keras, the only hyperparameter that this sets is the rate.
         """
-        with self._loading():
-            self._saver.set_weights(weights)
+        with self._lifecycle.loading():
+            self._lifecycle.saver.set_weights(weights)
 
     def reset_state(self) -> None:
         """Returns state and counters to their start. Hyperparameters stay.
@@ -369,8 +344,8 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
 
         >>> AdamW().reset_state()
         """
-        with self._loading(is_reset=True):
-            self._saver.reset()
+        with self._lifecycle.loading(is_reset=True):
+            self._lifecycle.saver.reset()
 
     def _handle(self) -> Handle:
         """All that callbacks and wrappers may use beside the public members."""
@@ -379,9 +354,9 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             self._plan(),
             self._counters(),
             self._settings.hypers["learning_rate"].is_function,
-            self._skips,
-            self._averaging if self._averages() else None,
-            self._old_stores,
+            self._lifecycle.skips,
+            self._lifecycle.averaging if self._averages() else None,
+            self._lifecycle,
             self._step,
         )
 
@@ -400,104 +375,23 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
             parameters = calls.unfrozen(self._plan(), len(grads))
         else:
             weights = list(weights)
-            if not self.built:  # Entering `build` has a cost on torch.
+            if not self.built:  # On torch, even an idle `build` takes time.
                 self.build(weights)
             parameters = calls.named(self._plan(), weights, self._positions_of)
-        self._averaging.check_can_step()
+        self._lifecycle.averaging.check_can_step()
         runner = self._built_runner("apply()")
-        if not self._has_begun:
-            self._begin()
-        if runner.may_be_assigned():
-            self._refresh()
-            if BACKEND.follows is Following.NONE:
-                runner.follow_iterations()
-                runner.follow_weights()
+        self._lifecycle.before_step(runner)
         runner.apply(grads, parameters, skip, loss_scale)
-        self._skips.watch(runner.plan, is_scaled=loss_scale is not None)
+        self._lifecycle.skips.watch(
+            runner.plan, is_scaled=loss_scale is not None
+        )
 
-    def _check_selections(self, model: keras.Layer | None) -> None:
-        descriptions.check_selections(self, model)
-
-    def _attach(self, model: keras.Model) -> None:
-        """`model` has been compiled with this optimizer."""
-        self._routing.compiled_into = weakref.ref(model)
-        self._guard(model)
-
-    def _start_training(self, model: keras.Model, is_compiled: bool) -> None:
-        """`fit` or `train_on_batch` is about to take steps on `model`."""
-        self._guard(model)
-        if self._runner is None or self._averaging.is_swapped:
-            return
-        if is_compiled:
-            building.move_to(self, self._runner, model)
-        if self._has_begun:
-            with BACKEND.eagerly():
-                self._runner.adapters.revive()
-        else:
-            self._begin()
-        self._refresh()
-
-    def _guard(self, model: keras.Model) -> None:
-        if self.skip_nonfinite:
-            running_statistics.guard(internals.layers_of(model))
-
-    def _begin(self) -> None:
-        """Runs once before the first step after `build`, a load or a reset.
-
-        Weights may have been loaded since then, in any way and in any order.
-        """
-        assert self._runner is not None and self._survey is not None
-        self._keep(_has_begun=True)
-        with BACKEND.eagerly(), internals.precision(self._runner.plan.dtype):
-            self._runner.adapters.revive()
-            self._old_stores.remainders.convert()
-            self._old_stores.remainders.forget()
-            self._survey.begin()
-
-    def _refresh(self) -> None:
-        """Brings state that depends on the weights' values up to date."""
-        if self._runner is not None and self._survey is not None:
-            with BACKEND.eagerly():
-                self._old_stores.remainders.convert()
-                self._survey.refresh()
-
-    @contextlib.contextmanager
-    def _loading(self, is_reset: bool = False) -> Iterator[None]:
-        """Surrounds all that replaces the optimizer's state."""
-        with BACKEND.eagerly():
-            clocks = len(self._runner.plan.recipes) if self._runner else 0
-            yield
-            self._skips.reset()
-            if self._runner is None or self._survey is None:
-                return
-            if clocks and len(self._runner.plan.recipes) != clocks:
-                self._runner.invalidate()  # Some weights have a new clock.
-            self._keep(_has_begun=False)
-            self._runner.adapters.revive()
-            self._survey.reopen(keeps_choice=is_reset)
-
-    @contextlib.contextmanager
-    def _loading_tree(self, tree: Mapping[str, Any]) -> Iterator[None]:
-        with self._loading(), self._saver.loading_tree(tree):
-            yield
-
-    def _reroute(self, saved: SavedRoutes | None) -> None:
-        """Takes a file's routing, unless a step has been compiled."""
-        old, survey = self._runner, self._survey
-        if old is None or survey is None or self._settings.is_traced:
-            return
-        if routes := self._routing.rerouted(old.plan, saved):
-            new = building.rebuild(self, self._saver, old, routes)
-            self._run_with(new, survey.weights, survey.is_restored)
-
-    def _run_with(
-        self, runner: Runner, weights: Sequence[Weight], is_restored: bool
-    ) -> None:
-        with self._loading(), internals.precision(runner.plan.dtype):
-            self._keep(_runner=runner, _survey=None)
-            self._averaging.runner = runner
-            self._saver.attach(runner.plan, self._routing.fingerprint)
-            self._keep(_survey=Survey(runner, weights, is_restored))
+    @property
+    def _runner(self) -> Runner | None:
+        lifecycle = vars(self).get(
+            "_lifecycle"
+        )  # The constructor sets it last.
+        return lifecycle.runner if lifecycle else None
 
     def _built_runner(self, what: str) -> Runner:
         if self._runner is None:
@@ -519,7 +413,7 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
         return averaging.is_enabled(self.use_ema, self._rule_names())
 
     def _averages_to_swap(self) -> list[Variable]:
-        return self._averaging.variables_to_swap()
+        return self._lifecycle.averaging.variables_to_swap()
 
     def _prepare_variable(self, variable: Variable) -> None:
         self._old_stores.prepare(variable)

@@ -26,7 +26,8 @@ def register(name: str, rule: type[Rule]) -> Callable[[_Class], _Class]:
     A name of your own may be registered again, as a notebook does.
 
     Args:
-        name: In snake case. `Group(rule=...)` takes it, and files hold it.
+        name: The rule's name, in snake case. `Group(rule=...)` takes it, and
+            saved files hold it.
         rule: A subclass of `Rule`.
 
     Example:

@@ -31,12 +31,12 @@ class RoutingSetup:
     """What routing goes by, apart from the declared arguments.
 
     Attributes:
-        rule: The name of the optimizer's own.
+        rule: The name of the optimizer's own rule.
         model: The argument of that name, until build.
         compiled_into: A weak reference to the model of the latest `compile`.
         undecayed: The weights that `exclude_from_weight_decay` has named.
         config_routes: The routes from a config, until build.
-        fingerprint: That of the arguments that the routing went by.
+        fingerprint: A hash of the arguments that decided the routing.
     """
 
     def __init__(self, rule: str, model: Any) -> None:
@@ -63,7 +63,7 @@ class RoutingSetup:
         )
 
     def router(self, optimizer: Any, weights: Sequence[Variable]) -> Router:
-        """It goes by the given model, the compiled one or the calling one."""
+        """A router for the given model, or else the compiled or calling one."""
         if (model := BACKEND.unwrap(self.model)) is None:
             known = [self.compiled_into(), *calling_models()]
             owners = first_holding(known, weights)
@@ -159,6 +159,7 @@ def _preview(router: Router, candidates: Candidates) -> SavedRoutes | None:
     """Routes before build, since a config cannot hold the model itself."""
     try:
         routes = router.route(candidates)
-    except ValueError:  # `build` raises it, unless it gets other weights.
+    except ValueError:
+        # `build` will raise this error, unless it is given other weights.
         return None
     return SavedRoutes(router.fingerprint(), routes, [False] * len(routes))

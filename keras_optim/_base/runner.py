@@ -27,7 +27,8 @@ from keras_optim._types import Scalar
 from keras_optim._types import SparseRows
 from keras_optim._types import Variable
 
-# Eager models with unused branches show many patterns of missing gradients.
+# At most this many steps are cached. An eager model with unused branches has
+# many patterns of missing gradients, and each needs a step of its own.
 _MAX_STEPS = 64
 _Compiled = tuple[Step, Run]
 
@@ -36,12 +37,13 @@ class Runner:
     """Runs a built optimizer, with one `Step` for each pattern of gradients.
 
     Args:
-        kernels: The optimizer's.
-        settings: The optimizer's.
+        kernels: Binds the optimizer's passes to kernels.
+        settings: The values of the optimizer's arguments.
         replicas: The devices that are known to run the same step.
 
     Attributes:
-        just_guarded: Statistics of the model whose guard has yet to see a step.
+        just_guarded: The statistics of batch normalisation that `build` has
+            guarded. TensorFlow may have traced their writes before that.
         adapters: The LoRA adapters that it trains.
     """
 
@@ -67,7 +69,7 @@ class Runner:
         skip: Any,
         loss_scale: LossScale | None,
     ) -> None:
-        """Takes one step. `loss_scale` is that of a wrapper, if one calls."""
+        """Takes one step. `loss_scale` is None unless a wrapper calls."""
         plan, primitives = self.plan, BACKEND.primitives
         if self.just_guarded:
             BACKEND.guard.guard_traced_writes(self.just_guarded)
@@ -151,7 +153,7 @@ class Runner:
         return self.settings.evaluate(plan.counters.iterations, plan.dtype)
 
     def describe(self) -> str:
-        """The path of the latest step, or else of one for all weights."""
+        """Names the path of the latest step, or of a step for all weights."""
         kernels, parameters = self.kernels, self.plan.parameters
         with precision(self.plan.dtype), BACKEND.eagerly():
             unfrozen = [
@@ -212,7 +214,7 @@ class Runner:
             tables: Those whose gradients stay sparse.
             indexed: Those whose gradients came as rows, `tables` included.
             as_dense: Those whose rows stand for a dense gradient.
-            loss_scale: That of the wrapper through which the gradients come.
+            loss_scale: The scale of the wrapper that passes the gradients on.
             is_call: False if the step is only to be described.
         """
         parameters = self.plan.parameters

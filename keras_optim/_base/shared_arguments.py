@@ -10,7 +10,7 @@ _DECAY_MODES = ("decoupled", "decay_then_clip", "clip_then_decay", "cautious")
 
 
 class SharedArguments:
-    """Only declarations. Stored files rely on the order of the `Hyper`s."""
+    """It only declares them. Stored files rely on the order of the `Hyper`s."""
 
     learning_rate = arguments.LearningRate(checks.NON_NEGATIVE)
     weight_decay = Hyper(checks.NON_NEGATIVE, named={None: 0.0})

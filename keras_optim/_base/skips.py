@@ -15,11 +15,11 @@ from keras_optim._tensors import to_numpy
 
 WRAPPER_SKIPS = (
     "Keras's `LossScaleOptimizer` skips a step whose gradients are not finite, "
-    "and halves its scale. No weight can be named inside a `MultiOptimizer`, "
-    "or a subclass of that wrapper."
+    "and halves its scale. It cannot name a weight, as "
+    "`keras_optim.LossScaleOptimizer` does around a single optimizer."
 )
-# Skips in a row before a warning: from the start, later, and under a loss
-# scale, which takes 15 to fall from its default to 1.
+# A warning comes after this many skips in a row: at the start of a run, later
+# in it, and under a loss scale, which needs 15 to fall from its default to 1.
 _FIRST_PATIENCE, _PATIENCE, _SCALED_PATIENCE = 3, 10, 16
 
 
@@ -28,7 +28,7 @@ class _Run:
     """The steps since the last report, load or reset.
 
     Attributes:
-        iterations: That counter at the start.
+        iterations: The counter of that name at the start.
         skips: `skipped_steps` at the start.
         nonfinite: Each weight's count of unusable gradients at the start.
         eager_calls: The calls of `apply` outside a compiled function.
@@ -91,7 +91,8 @@ class SkipReporter:
         self.reset(plan.statistics.counts())
         count = self._run.skips - run.skips
         has_moved = self._run.iterations != run.iterations
-        # A loss scale finds its level by overflowing now and then.
+        # A loss scale finds its level by overflowing now and then, so such
+        # skips deserve no warning.
         overflows = np.sum(self._run.nonfinite - run.nonfinite)
         is_usual = has_moved and overflows >= count
         is_usual = loss_scale and is_usual and to_numpy(loss_scale.scale) >= 1

@@ -18,7 +18,7 @@ from keras_optim._state.plan import Plan
 
 
 def install(base: Any) -> None:
-    """Takes on the trees of models whose optimizer is an instance of `base`."""
+    """Hooks the loading of trees, for optimizers of the class `base`."""
 
     def set_state_tree(
         model: Any, tree: dict[str, Any], assign: Callable[[], None]
@@ -30,15 +30,16 @@ def install(base: Any) -> None:
             if handle.counters.skipped_steps.path in tree:
                 restoring.check_codes(handle.plan, lambda v: tree.get(v.path))
         with contextlib.ExitStack() as stack:
-            for optimizer in built:
-                stack.enter_context(optimizer._loading_tree(tree))
+            for lifecycle in (x._handle().lifecycle for x in built):
+                stack.enter_context(lifecycle.loading())
+                stack.enter_context(lifecycle.saver.loading_tree(tree))
             assign()
 
     hooks.patch_state_trees(set_state_tree)
 
 
 def _check(rule: str, plan: Plan, paths: Container[str]) -> None:
-    """`paths` are those of the tree's optimizer variables."""
+    """Raises if the tree with these `paths` holds state of other rules."""
     if RULES[rule].scope != "matrix":
         return
     # Which of these slots a weight has tells its rule.

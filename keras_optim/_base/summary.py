@@ -90,7 +90,7 @@ def _bytes(variables: Iterable[Variable]) -> int:
 
 
 def _memory(plan: Plan) -> str:
-    """A dense gradient has its weight's type, and so its size."""
+    """The bytes of weights, dense gradients and state, as text."""
     parameters = plan.parameters
     parts = {
         "weights": _bytes(p.weight for p in parameters),

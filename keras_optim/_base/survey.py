@@ -29,7 +29,7 @@ class Survey:
     when training starts.
 
     Args:
-        runner: The optimizer's.
+        runner: The built optimizer's runner.
         weights: What `initial_state` is told of the weights.
         is_restored: Whether the arguments come from a saved run. They then
             cannot overrule its state.
@@ -131,7 +131,11 @@ class Survey:
         return None if is_same else now
 
     def _ran(self, parameter: Parameter) -> bool:
-        """`iterations` may come from a file whose other state did not fit."""
+        """Whether the weight's state is that of a run under way.
+
+        The clock tells that best, as `iterations` may come from a file whose
+        other state did not fit.
+        """
         if not (clock := parameter.recipe.clock):
             return _number(self.runner.plan.counters.iterations) > 0
         starts = parameter.rule.clock

@@ -101,7 +101,7 @@ def check_constraint(parameter: Parameter) -> None:
 def _check_declarations(parameter: Parameter, plan: Plan) -> None:
     rule, name = parameter.rule, type(parameter.rule).__name__
     slots = [format_.slot for format_ in parameter.formats.values()]
-    shapes = [slot.shape for slot in slots if slot.shape]  # Scalars fit all.
+    shapes = [slot.shape for slot in slots if slot.shape]
     problem = None
     if rule.lazy and rule.scope not in ("entry", "row"):
         problem = "is lazy, so its `scope` must be 'entry' or 'row'"

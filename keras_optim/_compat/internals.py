@@ -35,7 +35,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         return self._var_key(variable)
 
     def _call_counter(self) -> Variable:
-        """The count of unskipped calls, which schedules read."""
+        """The variable that counts unskipped calls. Schedules read it."""
         return self._iterations
 
     def _own(self, variable: Variable) -> None:
@@ -93,7 +93,7 @@ def in_stateless_scope() -> bool:
 
 
 def in_forward_pass() -> bool:
-    """Whether a layer is being called. `stateless_call` sets no context."""
+    """Whether a layer is being called, directly or by `stateless_call`."""
     context = global_state.get_global_attribute("current_call_ctx")
     return context is not None or in_stateless_scope()
 
@@ -150,7 +150,7 @@ def own_weights(layer: keras.Layer) -> list[Variable]:
 
 
 def statistics_of(layer: keras.Layer) -> list[Variable]:
-    """Those of its own weights that were never meant to be trained."""
+    """The layer's own weights that were created as not trainable."""
     return list(layer._non_trainable_variables)
 
 
@@ -196,7 +196,7 @@ def leaving_no_trace(root: keras.Layer) -> Iterator[None]:
 
 
 def unwrapped(optimizer: Any) -> list[Any]:
-    """The optimizer, and all that it wraps."""
+    """The optimizer, and every optimizer inside it if it is a wrapper."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         return []
     inner = getattr(optimizer, "inner_optimizer", None)
@@ -215,7 +215,7 @@ def update_metrics(model: keras.Model, *arguments: Any) -> tuple[Any, Any]:
 
 
 def table_of(layer: keras.Layer) -> Variable | None:
-    """That of an `Embedding`, once it is built."""
+    """The table of an `Embedding`, or None if the layer is not built."""
     return getattr(layer, "_embeddings", None)
 
 
@@ -225,7 +225,7 @@ def shadow(target: Any, name: str, value: Any) -> None:
 
 
 def precision(dtype: str) -> contextlib.AbstractContextManager[None]:
-    """A block in which `keras.ops` keeps results of the type `dtype`."""
+    """A block in which `keras.ops` does not narrow results of that type."""
     return keeping_float64() if dtype == "float64" else contextlib.nullcontext()
 
 

@@ -1,1 +1,1 @@
-"""The types that the floors above share."""
+"""The types that the packages above this one share."""

@@ -16,9 +16,9 @@ class Gradient(NamedTuple):
             in the weight's accumulator.
         touched: For a lazy rule, which rows of `values` count. None means
             those that are not all zero, or with `rows`, all of them.
-        rows: The table's row for each row of `values`. Padding, which is not
-            touched, repeats the first.
-        clip_factor: This weight's own, under `clipnorm`.
+        rows: The table's row for each row of `values`. Entries that only pad
+            the list repeat its first row, and are not touched.
+        clip_factor: What `clipnorm` multiplies this gradient by.
     """
 
     values: Tensor = None
@@ -28,7 +28,7 @@ class Gradient(NamedTuple):
 
 
 Gradients: TypeAlias = Mapping[int, Gradient]
-"""By the index of the weight."""
+"""Gradients by the index of their weight."""
 
 
 class Scalars(NamedTuple):

@@ -11,7 +11,7 @@ from keras_optim._types import Variable
 
 
 class Lookups:
-    """This one changes nothing, which is right where lookups give rows anyway.
+    """The default changes nothing, as TensorFlow's lookups give rows anyway.
 
     Args:
         model: The model that is trained.

@@ -26,7 +26,7 @@ class Primitives:
     """Whether lookups give sparse gradients where other backends give dense."""
 
     def constants(self, numbers: tuple[float, ...], like: Tensor) -> Tensor:
-        """A vector of the type of `like`, at no cost to a step."""
+        """A constant vector in the type of `like`, made only once."""
         return np.array(numbers, dtype_of(like))
 
     def once(self, x: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class Primitives:
         return None
 
     def indices(self, indices: Any) -> Tensor:
-        """A tensor in which no index has wrapped around."""
+        """The indices as a tensor, without letting large ones wrap around."""
         if ops.is_tensor(indices):
             return indices
         array = np.asarray(indices)
@@ -69,7 +69,7 @@ class Primitives:
         )
 
     def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
-        """Exactly the distinct rows, where shapes may depend on values."""
+        """Adds up rows with one index, if the backend allows dynamic shapes."""
         return None
 
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:

@@ -76,8 +76,8 @@ class Hypers:
     `Rule.tick` returned. A value is a scalar tensor or a Python number.
 
     Attributes:
-        learning_rate: That of the weight's group.
-        weight_decay: That of the weight's group.
+        learning_rate: The rate, scaled for the weight's group.
+        weight_decay: The decay of the weight's group.
         decay: The share of the weight that decoupled decay takes away. It is
             0 where the decay goes into the gradient.
         may_decay: 0 if the weight is excluded from decay, and else 1.
@@ -110,7 +110,7 @@ class Options(Protocol):
     def __getattr__(self, name: str) -> Any: ...
 
     def uses(self, name: str) -> bool:
-        """Whether a `Hyper` is not 0. If it is, it has to stay so."""
+        """Whether a `Hyper` is not 0. One that is 0 must then stay 0."""
 
 
 class Rule:
@@ -132,20 +132,21 @@ class Rule:
         lazy: Whether rows that a gradient does not touch are left alone. This
             needs the scope `"entry"` or `"row"`.
         owns_decay: Whether `update` deals with decoupled decay itself.
-        clock: Scalars that `tick` advances once per update, and their start.
+        clock: The rule's step counters, such as the powers of its betas, with
+            their first values. `tick` advances them once per update.
         shared_clock: Whether one clock serves all weights. If not, each counts
             the updates in which it had a gradient.
         largest_gradient: A step is skipped if the norm of a clipped gradient
             is above this. The default leaves room for squares in float32.
         holds_rate: Whether the state depends on the learning rate. It is then
             not loaded into an optimizer with another rate.
-        optional_slots: Those whose presence does not change what the others
+        optional_slots: The slots whose presence does not change what the others
             mean. If a file lacks or adds any other, all start fresh.
-        float32_slots: Those that stay in float32 under a low-bit `state_dtype`.
+        float32_slots: The slots that stay in float32 under any `state_dtype`.
             Unlike with `Slot("exact")`, checkpoints that hold them in low bits
             open from every kind of store.
         shown_slots: Scalar slots that `summary()` shows for each weight.
-        offset_slots: Those that hold the distance from the weight to another
+        offset_slots: The slots that hold the distance from the weight to some
             point, such as an average. They go back to 0 when a user replaces
             the weight.
         keras_order: The slots as Keras's class of this name saves them: tuple
@@ -287,7 +288,7 @@ class OrthogonalRule(Rule):
         coefficients: One `(a, b, c)` for each Newton-Schulz iteration.
         dtype: The type to iterate in, or `"auto"` for the fastest safe one.
         after_slots: The slots that belong to `after`.
-        finish_slots: Those that belong to `finish`. Each has the weight's
+        finish_slots: The slots that belong to `finish`. Each has the weight's
             shape, or is a scalar. All other slots are those of `before`.
 
     Example:

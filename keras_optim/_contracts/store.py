@@ -16,7 +16,7 @@ from keras_optim._types import Variable
 
 
 class Store:
-    """The values of variables during a step. This one is eager."""
+    """The values of variables during a step. This base class is eager."""
 
     is_sharded = False
     """Whether `read` or `whole` may gather a tensor from other devices."""
@@ -43,7 +43,7 @@ class Store:
         return results
 
     def whole(self, gradient: Tensor) -> Tensor:
-        """All of a gradient that may be sharded."""
+        """The whole gradient, gathered if it is sharded."""
         return gradient
 
     def read_rows(self, variable: Variable, rows: Tensor) -> Tensor:
@@ -81,7 +81,8 @@ class Store:
     ) -> None:
         """Runs `body`, which may write to `variables`, if `flag` is set.
 
-        If the flag `is_usual`, a store may always do the work, and drop it.
+        `is_usual` says that the flag is nearly always set. A store may then do
+        the work in any case, and discard the results if the flag is not set.
         """
         if isinstance(flag, bool) or self.is_known(flag):
             if flag:

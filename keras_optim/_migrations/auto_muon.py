@@ -13,7 +13,10 @@ RATE_UNIT = 1e-3
 
 @keras.saving.register_keras_serializable("keras_optim")
 class ScaledRate(keras.optimizers.schedules.LearningRateSchedule):
-    """A schedule or a callable of format 3, in today's units."""
+    """A schedule or a callable of format 3, in today's units.
+
+    Files name this class and its module, so neither may be renamed.
+    """
 
     def __init__(self, multiplier: Any) -> None:
         self.multiplier = multiplier

@@ -16,7 +16,7 @@ from keras_optim.rules import checks
 class AdadeltaRule(rules.Rule):
     scope = "entry"
     holds_rate = False
-    # The rounding of either would feed back into the step, and make it grow.
+    # Rounding errors in either slot would feed back into the step and grow.
     float32_slots = ("velocity", "delta_velocity")
     keras_order = (("velocity", "delta_velocity"),)
     keras_names = {

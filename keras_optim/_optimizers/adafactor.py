@@ -74,7 +74,7 @@ class AdafactorRule(rules.Rule):
         return rate * direction, new
 
     def keras_shape(self, name: str, view: MatrixView) -> Shape | None:
-        """Keras keeps the factors' product too, and scalars for a vector's."""
+        """Keras also saves the factors' product, and factors for vectors."""
         if name == "velocity":
             return view.shape
         return super().keras_shape(name, view) or ()

@@ -18,7 +18,7 @@ from keras_optim.rules import State
 from keras_optim.rules import Tensor
 
 _SIDES = ("left", "right")
-_PRIME = 46337  # Its square fits into an int32.
+_PRIME = 46337  # The largest prime whose square fits into an int32.
 
 BlockUpdate: TypeAlias = Callable[[State], tuple[Tensor, State]]
 
@@ -66,7 +66,7 @@ def by_block(
 
 
 def next_phase(phase: Scalar, frequency: int) -> State:
-    """It is 0 before the first update, then goes round from 1."""
+    """The phase is 0 before the first update, then cycles from 1 upwards."""
     is_due = phase >= float(min(frequency, 2**31))
     return {
         "phase": ops.where(is_due, 0.0, phase) + 1,
@@ -106,10 +106,10 @@ def _first_bases(state: State) -> State:
 
 
 def _eigenvectors(factor: Tensor) -> Tensor:
-    """In falling order, with a definite basis of the null space.
+    """The eigenvectors by falling eigenvalue, with a definite null space.
 
-    There, rounding decides what a solver returns. So fixed vectors take those
-    places, and QR makes them orthogonal to the others.
+    In the null space, rounding decides what a solver returns. So fixed vectors
+    take those places, and QR makes them orthogonal to the others.
     """
     values, vectors = ops.eigh(_conditioned(factor))
     values, vectors = ops.flip(values, axis=1), ops.flip(vectors, axis=2)
@@ -150,7 +150,7 @@ def _refreshed(state: State) -> State:
 
 
 def _conditioned(factor: Tensor) -> Tensor:
-    """The same eigenvectors at a scale that the solvers can take."""
+    """Scales the factor for the solvers. Its eigenvectors stay the same."""
     factor = ops.where(ops.isfinite(factor), factor, 0.0)
     peak = ops.max(ops.abs(factor), axis=(1, 2), keepdims=True)
     return factor / rules.maximum(peak, 1e-30)

@@ -65,7 +65,7 @@ class FtrlRule(rules.Rule):
 
 
 def _rate(hyper: Hypers) -> tuple[Scalar, Scalar]:
-    """0 while the rate is 0, when nothing may move, and one over the rate."""
+    """Returns 1 if the rate is above 0 and else 0, and one over the rate."""
     divisor = rules.maximum(hyper.learning_rate, 1e-30)
     if isinstance(divisor, float):
         return float(hyper.learning_rate > 0), 1 / divisor

@@ -19,7 +19,7 @@ _POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 # Unscaled, that table diverges as soon as rounding lifts a value above 1.
-# The paper's 1.01 leaves bfloat16 too little room.
+# The paper's safety factor of 1.01 leaves bfloat16 too little room.
 _SAFETY = 1.05
 
 

@@ -16,7 +16,8 @@ from keras_optim.rules import checks
 class RMSpropRule(rules.Rule):
     scope = "entry"
     optional_slots = ("momentum",)
-    # Its rounding would add to the variance, and shrink steady steps.
+    # Rounding errors in the mean would add to the variance, and shrink the
+    # step.
     float32_slots = ("mean",)
     keras_order = (("velocity",), ("momentum",), ("mean",))
     keras_names = {"mean": "average_gradient"}

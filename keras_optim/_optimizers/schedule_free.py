@@ -49,8 +49,8 @@ class ScheduleFreeRule(rules.Rule):
     def tick(self, clock: State, hyper: Hypers) -> State:
         count, before = clock["count"] + 1, clock["largest_rate"]
         warmup = count / rules.maximum(count, float(self.options.warmup_steps))
-        # Each iterate weighs as the square of the largest rate so far. The sum
-        # of those weights is kept in units of the latest.
+        # The average weights each iterate by the square of the largest rate so
+        # far. `averaged` is the sum of those weights over the latest of them.
         largest = rules.maximum(before, hyper.learning_rate * warmup)
         ratio = ops.where(before > 0, before / largest, 1.0)
         averaged = clock["averaged_count"] * ratio * ratio + ops.sign(largest)
@@ -99,8 +99,8 @@ class ScheduleFreeRule(rules.Rule):
         hyper: Hypers,
         constraint: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, State]:
-        # x and y are means of the iterates, so it is z that has to be held. y
-        # follows by z's share in it.
+        # x and y are means of the iterates, so the constraint has to hold z.
+        # y then moves by z's share in it.
         z = constraint(state["iterate"])
         share = 1 - hyper.beta_1 * (1 - hyper.c)
         y = weight + share * (z - state["iterate"])

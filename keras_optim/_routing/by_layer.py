@@ -23,7 +23,7 @@ _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 
 
 def classify(owners: Owners, weights: Sequence[Variable]) -> list[Role]:
-    """Each weight's role, heads aside. Those of unknown layers go by name."""
+    """Each weight's role, before heads are found. Names decide if need be."""
     layer_of = {
         id(weight): layer
         for layer in owners.layers
@@ -143,7 +143,7 @@ def _guess_head(
     wrappers: Sequence[keras.Layer],
     why: str,
 ) -> list[Role]:
-    """The last linear module of a wrapper counts as a Dense layer."""
+    """Guesses by name. A torch wrapper's last linear module counts as Dense."""
     last = {key for wrapper in wrappers for key in by_module.head(wrapper)}
     named = [
         Named("module/kernel", (1, 1))
@@ -185,7 +185,11 @@ def _kernel(layer: keras.Layer, weight: Named) -> Role | None:
 
 
 def _by_equation(equation: str) -> Role:
-    """Kernel letters found only in the input are inputs; in both, a batch."""
+    """The role of an `EinsumDense` kernel.
+
+    An axis that it shares only with the input is an input axis. One that it
+    shares with the input and the output is a batch axis.
+    """
     operands, output = equation.replace(" ", "").split("->")
     source, kernel = operands.split(",")
     shared = [

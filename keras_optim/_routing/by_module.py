@@ -1,7 +1,7 @@
 """Roles from the torch modules inside a `TorchModuleWrapper`.
 
-A module keeps its outputs on the first axis. Types go by name, as only the
-backends import a framework.
+A module keeps its outputs on the first axis. Its type is recognised by name,
+because only the backends may import torch.
 """
 
 from typing import Any

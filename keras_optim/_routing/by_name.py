@@ -1,4 +1,4 @@
-"""Roles from names, shapes, order and siblings, for want of the layers."""
+"""Roles from names, shapes and order, for when the layers are not known."""
 
 import dataclasses
 import re
@@ -61,7 +61,7 @@ def guess_head(
 
 
 def is_router(weights: Sequence[Named], i: int) -> bool:
-    """A Dense kernel named so, or a gate with one output per stacked expert."""
+    """Whether it is named a router, or is a gate with an output per expert."""
     weight = weights[i]
     if len(weight.shape) != 2 or not _ROUTER_LAYER.search(weight.layer):
         return False
@@ -200,7 +200,10 @@ def _nearby(weights: Sequence[Named], i: int) -> Iterator[Named]:
 
 
 def _sibling(weights: Sequence[Named], i: int, name: str) -> Named | None:
-    """The weight of that name in the same layer. Paths alone may repeat."""
+    """The weight of that name in the same layer.
+
+    Several layers may share a path, so only the list's neighbours are searched.
+    """
     for step in (1, -1):
         j = i + step
         while 0 <= j < len(weights) and weights[j].scope == weights[i].scope:

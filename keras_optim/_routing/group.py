@@ -12,7 +12,7 @@ from keras_optim._contracts.rule import RULES
 from keras_optim._routing.selection import Selection
 
 RATE_FIELDS = ("learning_rate_scale", "weight_decay")
-"""Those that a named group keeps in variables."""
+"""The fields that a named group keeps in variables, so that they can change."""
 FIELDS = (
     "name",
     "rule",
@@ -104,7 +104,7 @@ class Group:
         return {name: x for name, x in values.items() if x is not None}
 
     def _fixed_fields(self) -> dict[str, Any]:
-        """Those that routing settles for good."""
+        """The fields that cannot change once the optimizer is built."""
         later = RATE_FIELDS if self.name else ()
         return {k: x for k, x in self._fields().items() if k not in later}
 
@@ -147,7 +147,7 @@ def check_groups(name: str, value: Any) -> list[Group]:
 
 
 def key_of(name: str, field: str) -> str:
-    """That of a named group's field among the hyperparameters."""
+    """The key of a named group's field among the hyperparameters."""
     return f"group_{name}_{field}"
 
 

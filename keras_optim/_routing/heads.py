@@ -36,7 +36,7 @@ def find(model: keras.Layer) -> set[int] | None:
 
 
 class _Walk:
-    """Goes through calls that learn nothing, up to the first that does."""
+    """Walks back through calls without weights, to the first that has some."""
 
     def __init__(self) -> None:
         self.heads: set[int] = set()
@@ -65,7 +65,8 @@ class _Walk:
             return []
         if type(operation).__name__ in _JOINS:
             return list(call.input_tensors)
-        # Two learned inputs meet in a residual sum or a similarity: no head.
+        # Where two learned inputs meet, as in a residual sum or a similarity,
+        # neither comes from a head.
         learned = {id(x): x for x in call.input_tensors if _is_learned(x)}
         return list(learned.values()) if len(learned) == 1 else []
 
@@ -77,7 +78,9 @@ class _Walk:
             self.heads |= by_module.head(layer)
             return []
         if type(layer).__module__.startswith("keras."):
-            return []  # Normalisation, attention, recurrence, a table.
+            # Keras's other layers with weights are no heads: normalisation,
+            # attention, recurrence and tables.
+            return []
         outputs = _trace(layer, *internals.arguments_of(call))
         matrices = [weight for weight in layer.weights if len(weight.shape) > 1]
         if outputs is None and len(matrices) == 1:

@@ -13,7 +13,7 @@ from typing import Any
 from keras_optim._routing.roles import Named
 
 Pairs = dict[int, int]
-"""For today's index, the saved index."""
+"""Maps the index of a weight here to its index in the file."""
 
 
 def same_weights(
@@ -46,7 +46,8 @@ def best_effort(
     if pairs := _only_embedding(theirs, ours):
         return {i: j for j, i in pairs.items()}
     for subset in _subsets(frozen):
-        # The same model at another size, which is a conflict to report.
+        # Equal names with other shapes mean the same model at another size.
+        # Pairing them lets the caller report the conflict.
         if [theirs[j][0] for j in subset] == [names for names, _ in ours]:
             return dict(enumerate(subset))
     if pairs := _by_path(current, saved):

@@ -15,7 +15,7 @@ class Route:
     """A weight's rule and rates.
 
     Attributes:
-        weight_decay: None means the rule's.
+        weight_decay: Its own decay, or None for that of its rule.
         option_groups: The places of the groups whose `options` apply to it.
         rate_groups: The named groups that may replace its
             `learning_rate_scale`. The last that has one does.

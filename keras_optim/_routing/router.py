@@ -88,7 +88,7 @@ class Router:
                 candidates.weights, named, found, fields
             )
         ]
-        # Equal views share one object, and so what it caches.
+        # Equal views share one object, so its cached properties are shared too.
         views = {route.view: route.view for route in routes}
         routes = [dataclasses.replace(x, view=views[x.view]) for x in routes]
         unknown = [

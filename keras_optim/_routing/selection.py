@@ -187,7 +187,7 @@ class Selection:
 
 
 def _is_predicate(value: Any) -> bool:
-    """Layers, torch's modules and classes can be called too."""
+    """Whether it is a function. Layers, modules and classes do not count."""
     return (
         callable(value)
         and not hasattr(value, "trainable")

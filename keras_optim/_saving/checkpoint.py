@@ -78,8 +78,8 @@ class Checkpoint:
     """Saved state, which may have to wait until the optimizer is built.
 
     Attributes:
-        arrays: By key.
-        routes: Those of the weights that `arrays` belong to.
+        arrays: The saved values, by their keys in the file.
+        routes: The routes of the weights that `arrays` belong to.
         assigned: The hyperparameters to take over.
         run: None if the file does not record its run.
         keeps_place: Whether schedules go on from the saved step.
@@ -179,7 +179,7 @@ class Checkpoint:
         )
 
     def counters(self, micro_batches: int) -> dict[str, Any]:
-        """Their values. Without its sums, an update has to start over."""
+        """The counters' values. An update whose sums are lost starts over."""
         if not self.keeps_place:
             return dict.fromkeys(Counters._fields, 0)
         found = {
@@ -205,7 +205,7 @@ class Checkpoint:
                 )
 
     def _foreign_rule(self, ours: Setup, rules: Sequence[str]) -> str | None:
-        """A rule that shows the file to be of another optimizer."""
+        """A saved rule that shows the file to be of another optimizer."""
         if self.run and family_of(self.run.rule) != family_of(ours.rule):
             return self.run.rule
         families = {*map(family_of, rules), OVERWRITE}
@@ -219,7 +219,10 @@ class Checkpoint:
         other_schedules: Sequence[str],
         has_their_rate: bool,
     ) -> None:
-        """`has_their_rate` counts only for a rate that is no schedule."""
+        """Drops what does not fit our schedules and rate, and notes that.
+
+        `has_their_rate` is ignored if our rate is a schedule.
+        """
         if other_schedules:
             self.keeps_place = False
             self.is_same_rate = not any(RATE in x for x in ours.schedules)
@@ -288,7 +291,7 @@ class Checkpoint:
             )
 
     def _usable(self, plan: Plan, found: list[Saved]) -> list[Saved]:
-        """Drops state that holds another rate, and sums that cannot go on."""
+        """Drops state that depends on another rate, and sums that are stale."""
         if not self.is_same_rate:
             found = [
                 x.without_slots() if _holds_rate(x.parameter) else x
@@ -344,7 +347,7 @@ class Checkpoint:
 
 
 def _clocks(plan: Plan) -> dict[str, Variable]:
-    """Keyed by family, or by recipe where that is taken or has options."""
+    """The shared clocks by key. A key names the rule's family where it can."""
     result: dict[str, Variable] = {}
     for name, recipe in sorted(plan.recipes.items()):
         for key, variable in () if recipe.is_split else recipe.clock.items():

@@ -30,7 +30,7 @@ class KerasCheckpoint(Checkpoint):
     An unbuilt optimizer saves such arrays again as they are, with a manifest.
 
     Args:
-        arrays: By position.
+        arrays: The saved values, with their positions as keys.
         rule: The name of the optimizer's rule.
     """
 
@@ -103,7 +103,7 @@ class KerasCheckpoint(Checkpoint):
         ]
 
     def _by_weight(self, plan: Plan) -> dict[int, Arrays] | None:
-        """The arrays of each weight that fits, if they can be of the class."""
+        """The arrays of each weight that fits, or None for another class's."""
         if (places := _places(plan, self._rule)) is None:
             return None
         rest = self._rest[: len(self._rest) - len(self._clock_names)]
@@ -148,7 +148,8 @@ def listed(tree: Mapping[str, Any], plan: Plan, rule: str) -> list[Any] | None:
         paths.append(f"{scope}{prefix}_{names.get(key, key)}")
     if not all(path in tree for path in paths):
         return None
-    # Keras gives no name to the scalars of a clock.
+    # Keras's scalars for a clock have no names to find them by, so they are
+    # worked out from the count.
     updates = int(tree[counter]) // (plan.gradient_accumulation_steps or 1)
     ruled = next(p for p in plan.parameters if not p.is_overwritten)
     clock = _clock_after(plan, ruled, updates)
@@ -173,7 +174,7 @@ def _places(plan: Plan, rule: str) -> list[tuple[Parameter, str]] | None:
 
 
 def is_of_wrapper(arrays: Sequence[np.ndarray]) -> bool:
-    """Whether they start as those of `LossScaleOptimizer`, whose rate is 0."""
+    """Whether the arrays start as `LossScaleOptimizer`'s, whose rate is 0."""
     kinds = ["float" in x.dtype.name for x in arrays[:4] if x.shape == ()]
     return kinds == [False, True, False, True] and bool(arrays[1] == 0)
 

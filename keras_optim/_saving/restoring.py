@@ -53,7 +53,8 @@ def restore(plan: Plan, paired: list[Saved], remainders: OldRemainders) -> None:
         for format_ in parameter.formats.values():
             if format_.key in arrays:
                 arrays |= _converted(format_, arrays, parameter.compute_dtype)
-                if format_.widened_from:  # Its scales start at 0.
+                # A widened slot holds plain values, which scales of 0 mark.
+                if format_.widened_from:
                     arrays.pop(format_.key + SCALE, None)
         for name, value in clock.items():
             if name in parameter.clock:
@@ -100,7 +101,7 @@ def check_codes(plan: Plan, value_of: Callable[[Variable], Any]) -> None:
 def _converted(
     ours: Format, arrays: Arrays, compute_dtype: str
 ) -> dict[str, Any]:
-    """A slot that was saved with another `state_dtype`, in ours."""
+    """Converts a slot that was saved with another `state_dtype` to ours."""
     stored, scale = arrays[ours.key], arrays.get(ours.key + SCALE)
     scales: Any = None if scale is None else "row" if scale.shape else "tensor"
     theirs = Format(ours.key, ours.slot, dtype_of(stored), scales)

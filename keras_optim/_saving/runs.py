@@ -24,7 +24,7 @@ class Run(NamedTuple):
     """The record in a file.
 
     Attributes:
-        rule: The optimizer's own.
+        rule: The name of the optimizer's own rule.
         rates: The learning rate as it was constructed, and (step, rate) pairs
             for every schedule.
         micro_batches: The calls in one update.
@@ -41,8 +41,8 @@ class Setup(NamedTuple):
     """An optimizer's arguments that decide what saved state means to it.
 
     Attributes:
-        rule: The optimizer's own.
-        schedules: Those of any argument, by its name.
+        rule: The name of the optimizer's own rule.
+        schedules: Each argument that is a schedule, by its name.
         micro_batches: The calls in one update.
         initial_rate: The learning rate as it was constructed, if a number.
         rate: The learning rate now, if it is a number.
@@ -73,9 +73,10 @@ class Setup(NamedTuple):
         ]
 
     def has_rate_of(self, saved: Run) -> bool:
-        """For a learning rate that is no schedule: whether it is the run's.
+        """Whether our learning rate, which is no schedule, is the saved run's.
 
-        `load_model` constructs with the rate that the run had reached.
+        The rate that the run had reached counts too, because `load_model`
+        constructs the optimizer with that one.
         """
         theirs, reached = saved.rates.get(RATE), saved.rate
         if isinstance(theirs, list) and theirs:
@@ -136,7 +137,8 @@ class Setup(NamedTuple):
                     ops.convert_to_tensor(x, self.step_dtype) for x in steps
                 ]
                 return [number_in(probe(step)) for step in tensors]
-        except Exception:  # The user's code must not cost a checkpoint.
+        except Exception:
+            # An error in the user's schedule must not keep a run from saving.
             return []
 
 
@@ -156,7 +158,7 @@ def _sample(calls: int) -> list[int]:
 
 
 def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether they are equal but for the rounding of another backend."""
+    """Whether two lists of rates are equal, up to a backend's rounding."""
     peak = max((abs(x) for x in theirs if np.isfinite(x)), default=0.0)
     return len(ours) == len(theirs) and np.allclose(
         ours, theirs, rtol=1e-5, atol=1e-6 * peak, equal_nan=True

@@ -50,7 +50,7 @@ class Saver:
 
     Attributes:
         plan: None before build.
-        fingerprint: That of the arguments that the plan's routing went by.
+        fingerprint: A hash of the arguments that decided the plan's routing.
         pending: What was loaded before build, and waits for it.
     """
 
@@ -276,7 +276,7 @@ class Saver:
             )
 
     def _setup(self) -> runs.Setup:
-        """What tells a file of this run from one of another."""
+        """The arguments that tell a file of this run from one of another."""
         hypers = self.settings.hypers
         rate = hypers["learning_rate"]
         given = {name: hyper.given for name, hyper in hypers.items()}

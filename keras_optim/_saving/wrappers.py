@@ -52,7 +52,8 @@ def _load(wrapper: Any, store: Any) -> None:
     first = [np.asarray(store[k]) for k in "01234" if k in keys]
     if not keras_checkpoint.is_of_wrapper(first):
         inner.load_own_variables(store)
-    # In place of the scale, an unbuilt wrapper has saved the inner rate.
+    # A wrapper that was saved unbuilt has the inner rate where the scale would
+    # be. That is told by the value being below 1 in a short list.
     elif len(first) == 5 and (first[3] >= 1 or len(keys) > 6):
         if wrapper.built:
             BACKEND.assign(wrapper.step_counter, first[2])

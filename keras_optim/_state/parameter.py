@@ -30,7 +30,7 @@ from keras_optim._types import Variable
 
 @functools.lru_cache
 def _shared(formats: tuple[tuple[str, Format], ...]) -> Mapping[str, Format]:
-    """Weights that are stored alike keep one copy between them."""
+    """One dictionary for all weights that are stored alike, to save memory."""
     return dict(formats)
 
 
@@ -49,7 +49,7 @@ class Parameter:
         clock: The key for each name of the weight's own clock, if it has one.
         state: Its variables by key, once they are allocated.
         rounding: The `weight_rounding` of a 16-bit weight, and else None.
-        sums_dtype: That of its accumulated gradients, if the plan has any.
+        sums_dtype: The type of its accumulated gradients, if the plan has any.
         chosen: The values that `initial_state` gave its `chosen_slots`.
         first_row: If it is a `part` of a weight, where that part starts.
     """
@@ -168,7 +168,7 @@ class Parameter:
         step: Tensor | None = None,
         rows: Tensor | None = None,
     ) -> State:
-        """The stored tensors. Outside a `step`, no rounding is stochastic."""
+        """The stored tensors. Without a `step`, it rounds to the nearest."""
         noise = None
         if self.rounding == "stochastic" and step is not None:
             noise = Noise.like(

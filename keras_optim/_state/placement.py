@@ -9,7 +9,7 @@ from keras_optim._types import Variable
 
 
 class Placement:
-    """As its weight does. A backend's subclass may spread it over replicas."""
+    """Lays state out as its weight is. A subclass may shard it further."""
 
     def layout(self, parameter: Parameter, shape: Shape, dtype: str) -> Any:
         """Keras's layout for a variable that is about to be created."""

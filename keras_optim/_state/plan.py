@@ -196,5 +196,5 @@ class _Fill(keras.initializers.Initializer):
             return keras.ops.tile(
                 keras.ops.eye(shape[-1], dtype=dtype), (*shape[:-2], 1, 1)
             )
-        # On TensorFlow, `ops.full` takes its value through float32.
+        # On TensorFlow, `ops.full` would round a float64 value to float32.
         return keras.ops.zeros(shape, dtype) + self.value

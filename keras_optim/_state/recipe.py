@@ -17,12 +17,12 @@ class Recipe:
     Attributes:
         name: `Route.recipe` of those weights.
         rule: The rule.
-        options: What it was constructed from.
+        options: The arguments that the rule was constructed from.
         state_dtype: How its slots are stored.
         weight_rounding: What a 16-bit weight does with the bits that it lacks.
         sources: For each hyperparameter of the rule, its key among the
             optimizer's values, or the constant that a group or a default gives.
-        floors: The least value of some of those.
+        floors: The least value, for the hyperparameters that have one.
         rate_scale: The key of a factor on the optimizer's learning rate, such
             as Muon's `adam_lr_ratio`. A group's own rate is not scaled.
         decay_override: The key of a value that replaces the optimizer's weight
@@ -55,7 +55,8 @@ class Recipe:
                 values["learning_rate"] * values[self.rate_scale]
             )
         if self.decay_override and self._inherits("weight_decay"):
-            # This selects without a branch, for numbers and tensors alike.
+            # `is_unset` is 1 for an override of -1, and else 0. Arithmetic
+            # works for numbers and tensors alike, where a branch would not.
             override = values[self.decay_override]
             is_unset = (abs(override) - override) / 2
             hypers["weight_decay"] = is_unset * values["weight_decay"] + (

@@ -17,8 +17,9 @@ class Statistics(NamedTuple):
     """Vectors with an entry for each weight.
 
     Attributes:
-        gradient_norms: Those of the last call, or `NAN` or `INFINITY`.
-        nonfinite_steps: The calls in which the gradient could not be used.
+        gradient_norms: The norms at the last call, or `NAN` or `INFINITY`.
+        nonfinite_steps: How many calls there were in which the gradient could
+        not be used.
     """
 
     gradient_norms: Variable

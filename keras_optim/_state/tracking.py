@@ -13,7 +13,7 @@ UNKNOWN = -1
 
 
 class Tracking(NamedTuple):
-    """The two variables.
+    """The variables that `_step/assignments.py` compares with.
 
     Attributes:
         next_iteration: One more than the value of `iterations` that the clocks

@@ -29,7 +29,8 @@ KEYS = (ACCUMULATOR, TOUCHED)
 class Accumulate(Pass):
     """Adds a micro-batch's gradient to the sums.
 
-    Here `scalars.step` counts micro-batches, as each needs noise of its own.
+    Here `scalars.step` counts micro-batches, because each needs its own noise
+    for stochastic rounding.
     """
 
     def __call__(
@@ -37,7 +38,7 @@ class Accumulate(Pass):
     ) -> State:
         parameter, total = self.parameter, stored[ACCUMULATOR]
         values = cast(gradient.values, parameter.compute_dtype)
-        if parameter.is_overwritten:  # These statistics are maxima.
+        if parameter.is_overwritten:  # float8 statistics are running maxima.
             return {ACCUMULATOR: maximum(total, values)}
         total = cast(total, parameter.compute_dtype)
         total = total + times(values, scalars.scale)

@@ -47,8 +47,8 @@ class Assignments:
     """Follows assignments, within a step or between two.
 
     Args:
-        plan: The optimizer's.
-        primitives: The backend's.
+        plan: The optimizer's plan.
+        primitives: The backend's operations on tensors.
         reachable: The weights that may be read. A stateless step is not given
             the frozen ones.
         is_on_host: Whether Python may wait for a value. Nothing is then
@@ -124,7 +124,7 @@ class Assignments:
             store.when(is_zeroed, refill, [variable for variable, _ in chosen])
 
     def sample(self, store: Store) -> Tensor:
-        """A row for each watched weight. One out of reach keeps its last."""
+        """A row for each watched weight. A frozen one keeps its last sample."""
         weights = [store.read_shard(p.weight) for p in self.watched]
         now = self.primitives.sample(weights, self.plan.dtype)
         if len(self.rows) == len(self.plan.watched):
@@ -158,7 +158,10 @@ class Assignments:
         self._set_latest(store, now)
 
     def note_update(self, store: Store, has_updated: Scalar | None) -> None:
-        """Samples the weights after a call. None leaves it to the samples."""
+        """Samples the weights after a call, if that call has updated them.
+
+        With `has_updated=None`, a change in the samples counts as an update.
+        """
         if self.watched:
             old = store.read(self._samples)
             now = self.sample(store)

@@ -63,7 +63,8 @@ def blended(
     if parameter.is_overwritten:
         momentum = 0 * momentum
     blend = momentum * stored[AVERAGE] + (1 - momentum) * weight
-    largest = LARGEST[parameter.compute_dtype]  # Rounding may pass it.
+    # Rounding can lift a blend of two huge values to infinity.
+    largest = LARGEST[parameter.compute_dtype]
     return {
         AVERAGE: clip(blend, -largest, largest),
         HAS_AVERAGE: ops.ones_like(flag),
@@ -71,7 +72,7 @@ def blended(
 
 
 def current(stored: State) -> Tensor:
-    """The average, which is the weight until there is one."""
+    """The average, or the weight if there is no average yet."""
     return ops.where(
         stored[HAS_AVERAGE] > 0, stored[AVERAGE], formats.decode_weight(stored)
     )

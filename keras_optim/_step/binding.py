@@ -26,7 +26,7 @@ class Binding:
     """The kernels of each phase, for one pattern of gradients.
 
     Args:
-        kernels: The optimizer's.
+        kernels: Binds the optimizer's passes to kernels.
         present: The weights that have a gradient.
         tables: The indices of those whose gradients stay sparse.
 
@@ -44,7 +44,7 @@ class Binding:
     ) -> None:
         self.kernels, self.plan, self.tables = kernels, kernels.plan, tables
         plan, given = kernels.plan, {p.index for p in present}
-        # A weight that was frozen is out of reach of a stateless step.
+        # Frozen weights are left out, as a stateless step is not given them.
         others = [
             p
             for p in plan.parameters
@@ -110,7 +110,7 @@ class Binding:
     def _by_form(
         self, weights: Sequence[Parameter]
     ) -> tuple[list[Parameter], list[Parameter]]:
-        """Those with dense gradients, and those with sparse ones."""
+        """The weights with dense gradients, and those with sparse ones."""
         dense = [p for p in weights if p.index not in self.tables]
         return dense, [p for p in weights if p.index in self.tables]
 
@@ -131,7 +131,7 @@ class Binding:
 
 
 class Gather:
-    """Reorders a vector from the weights that it has to those that are wanted.
+    """Reorders a vector with an entry per weight, for another list of weights.
 
     A weight that it lacks gets a 0.
     """

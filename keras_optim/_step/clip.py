@@ -18,12 +18,12 @@ from keras_optim._types import Tensor
 
 
 def factors(norms: Tensor, limit: Scalar) -> Tensor:
-    """What brings each of `norms` down to `limit`."""
+    """The factors that bring each of `norms` down to `limit`."""
     return where(norms > limit, limit / norms, 1.0)
 
 
 def limit_of(value: Scalar) -> Scalar:
-    """0 means no limit, also where it comes from a schedule or a checkpoint."""
+    """The limit of clipping. 0 means none, even if a schedule gives it."""
     if isinstance(value, float):
         return value if value > 0 else 1e38
     return where(value <= 0, 1e38, value)
@@ -45,7 +45,8 @@ def conditioned(
         decay = scalars.hyper["weight_decay"]
         if parameter.route.never_decays or is_exactly(decay, 0.0):
             return values
-        # Only the gradient has been measured, so this part saturates.
+        # The check for finite values covered only the gradient. So the decay is
+        # clipped to what the rule's state can hold.
         largest = parameter.largest_gradient / math.sqrt(parameter.size)
         penalty = decay * formats.decode_weight(stored)
         total = values + clip(penalty, -largest, largest)

@@ -63,7 +63,7 @@ def standing_for_dense(
 ) -> list[int]:
     """The weights whose rows a lookup gave in place of a dense gradient.
 
-    As in that gradient, a row of zeros (a masked id) touches nothing.
+    As in a dense gradient, a row of zeros (a masked id) touches nothing.
     """
     return [
         p.index

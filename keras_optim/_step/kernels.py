@@ -54,8 +54,8 @@ class Kernel:
 class PassKernel(Kernel):
     """Runs a pass on one weight. Subclasses run it on several.
 
-    Results that are not stored, and tensors that are `given` beside the stored
-    ones, have those of all the weights along their first axis.
+    With several weights, the tensors in `given` and the results that are not
+    stored hold all of those weights along their first axis.
     """
 
     def __init__(self, pass_: Pass, parameters: Sequence[Parameter]) -> None:
@@ -129,6 +129,7 @@ class NormKernel(Kernel):
         tensors = (k(store, gradients, scalars)[MEASURED] for k in self.kernels)
         if isinstance(self.pass_, MeasureSums) and not store.is_sharded:
             return {NORMS: self.norms(store, list(tensors))}
-        # These tensors are temporaries, so only one may exist at a time.
+        # Each of these tensors is a temporary of a weight's size, so they are
+        # measured one at a time to bound the memory.
         each = [self.norms(store, [x]) for x in tensors]
         return {NORMS: ops.concatenate(each)}

@@ -12,7 +12,7 @@ from keras_optim._tensors import where
 from keras_optim._types import Scalar
 from keras_optim._types import Variable
 
-# Past these, the scale or its reciprocal would soon be 0, and stay so.
+# Beyond these limits the scale or its reciprocal would soon be 0 for good.
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**100
 
 
@@ -22,8 +22,8 @@ class LossScale:
 
     Attributes:
         scale: What the loss was multiplied by.
-        streak: The sound calls since the scale last changed.
-        growth_steps: After so many, it doubles.
+        streak: The calls with finite gradients since the scale last changed.
+        growth_steps: The length of a streak at which the scale doubles.
     """
 
     scale: Variable
@@ -31,7 +31,7 @@ class LossScale:
     growth_steps: int
 
     def adjust(self, store: Store, is_sound: Scalar, counts: Scalar) -> None:
-        """A call that was vetoed although it was sound changes nothing."""
+        """Halves or doubles the scale. A call under `skip=` does not count."""
         scale, streak = store.read(self.scale), store.read(self.streak)
         streak = streak + cast(ops.convert_to_tensor(counts), dtype_of(streak))
         grows = streak >= self.growth_steps

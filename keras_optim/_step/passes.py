@@ -23,8 +23,9 @@ class Pass:
     """A function of one weight's stored tensors. A backend compiles it.
 
     Attributes:
-        parameter: Stands for all of its bucket that have its shape.
-        plan: The optimizer's.
+        parameter: One weight. It stands for all weights of its bucket that have
+            its shape.
+        plan: The optimizer's plan.
     """
 
     parameter: Parameter
@@ -42,7 +43,7 @@ class Pass:
 
     @property
     def scope(self) -> Scope:
-        """What it has to see at once, as for a rule."""
+        """How much of a weight it has to see at once, as `Rule.scope`."""
         return "tensor"
 
     @property

@@ -96,7 +96,7 @@ def of_groups(
     default: Scalar,
     dtype: str,
 ) -> Scalar:
-    """The field of the last named group that has it. The others hold -1."""
+    """The field of the last named group that sets it. -1 means not set."""
     for name in names:
         own = cast(values[key_of(name, field)], dtype)
         if isinstance(own, float):

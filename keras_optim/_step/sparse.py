@@ -21,7 +21,7 @@ def in_range(gradient: SparseRows, count: int) -> Tensor:
 def sanitize(
     primitives: Primitives, gradient: SparseRows, count: int, dtype: str
 ) -> SparseRows:
-    """Pads to a length worth compiling for; `count` marks what to ignore."""
+    """Pads to a length worth compiling for. The index `count` is ignored."""
     indices = gradient.indices
     is_valid = (indices >= 0) & (indices < count)
     indices = ops.where(is_valid, cast(indices, "int32"), count)
@@ -33,7 +33,7 @@ def sanitize(
 def densify(
     primitives: Primitives, gradient: SparseRows, count: int, lazy: bool
 ) -> Gradient:
-    """The equal dense gradient of a sanitised one."""
+    """The dense form of a sanitised gradient."""
     indices, values = gradient
     is_listed = indices < count
     indices = ops.minimum(indices, count - 1)
@@ -85,7 +85,7 @@ def without_zero_rows(gradient: Gradient) -> Gradient:
 
 
 def where_touched(gradient: Gradient, new: Tensor, old: Tensor) -> Tensor:
-    """A number that stands for all rows is always `new`."""
+    """`new` in touched rows, and `old` elsewhere. A scalar is always new."""
     touched = gradient.touched
     if touched is None or len(new.shape) < len(touched.shape):
         return new

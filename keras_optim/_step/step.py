@@ -50,18 +50,18 @@ class Step:
     """The step for one pattern of gradients and frozen weights.
 
     Args:
-        kernels: The optimizer's.
+        kernels: Binds the optimizer's passes to kernels.
         present: The weights that have a gradient.
         tables: The indices of those whose gradients stay sparse.
         bad_index_message: The error for a row that does not exist.
-        loss_scale: That of the wrapper through which the gradients come.
+        loss_scale: The scale of the wrapper that passes the gradients on.
         as_dense: The indices of the tables whose zero rows touch nothing.
         is_scheduled: Whether some hyperparameter depends on the call count.
         follows: Which assignments the step itself has to notice.
 
     Attributes:
         stepped: The weights and the state that an update may write.
-        variables: All that the step may read or write.
+        variables: Every variable that the step may read or write.
     """
 
     def __init__(

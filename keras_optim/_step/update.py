@@ -91,7 +91,7 @@ class Update(Pass):
 
     @property
     def slots(self) -> Mapping[str, formats.Format]:
-        """Those of the rule's slots that this pass works on."""
+        """The slots of the rule that this pass works on."""
         return self.parameter.formats
 
     def whole_gradient(self, stored: State, gradient: Gradient) -> Gradient:
@@ -155,7 +155,8 @@ class Update(Pass):
         if not (rule.owns_decay or is_exactly(hyper.decay, 0.0)):
             decay = hyper.decay * weight
             if self.plan.weight_decay_mode == "cautious":
-                # Signs, as the product of two small values may underflow.
+                # Multiply the signs, as the product of the values may
+                # underflow.
                 agree = ops.sign(step) * ops.sign(weight) >= 0
                 decay = where(agree, decay, 0.0)
             step = step + decay
@@ -191,7 +192,7 @@ class Update(Pass):
         }
 
     def check_shape(self, what: str, new: Tensor, old: Tensor) -> None:
-        """A write would broadcast in silence."""
+        """Raises for a wrong shape, which a write would just broadcast."""
         shape = getattr(new, "shape", None)
         if shape is None or (
             shape != old.shape and not fits(shape_of(new), shape_of(old))

@@ -29,7 +29,7 @@ def members():
         for x in spaces
         if getattr(x, "__module__", x.__name__)[:6] == "keras."
         for name, member in list(vars(x).items())
-        if callable(member) or hasattr(member, "__get__")
+        if callable(member) or hasattr(type(member), "__get__")
     }
 
 model = keras.Sequential([keras.layers.Embedding(3, 2)])
@@ -37,7 +37,7 @@ before = members()
 import keras_optim
 keras_optim.use_sparse_gradients(model)
 print(json.dumps([
-    f"{x.__name__}.{k}".replace("Trainer.", "Model.")
+    f"{'Model' if issubclass(keras.Model, x) else x.__name__}.{k}"
     for (x, k), v in members().items()
     if before.get((x, k)) is not v and any(x is y for y, _ in before)
 ]))

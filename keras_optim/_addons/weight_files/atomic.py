@@ -18,7 +18,7 @@ _MARKER = "locked"
 @contextlib.contextmanager
 def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
     """Yields a new file that takes the place of `path` if all goes well."""
-    path = path.resolve()  # A link should go on pointing at the file.
+    path = path.resolve()  # Write through a symbolic link, not over it.
     with drafting(path.parent, path.name) as draft:
         with open(draft, "xb") as file:
             yield file
@@ -47,7 +47,8 @@ def drafting(parent: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
             _remove_if_abandoned(marker)
     prefix = "-".join([_PREFIX, *tags, ""])
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder:
-        # Others may only find the marker once it is locked.
+        # The marker gets its name only once it is locked. Otherwise another
+        # process could take this draft for abandoned.
         with open(pathlib.Path(folder, "unlocked"), "wb") as file:
             if _lock(file):
                 os.replace(file.name, pathlib.Path(folder, _MARKER))
@@ -55,7 +56,8 @@ def drafting(parent: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
 
 
 def _remove_if_abandoned(marker: pathlib.Path) -> None:
-    with contextlib.suppress(OSError):  # It is gone, or another user's.
+    # The folder may be gone by now, or belong to another user.
+    with contextlib.suppress(OSError):
         with open(marker, "r+b") as file:
             is_abandoned = _lock(file)
         if is_abandoned:

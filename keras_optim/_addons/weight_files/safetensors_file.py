@@ -37,7 +37,7 @@ _TYPE_NAMES = {
     **{f"uint{n}": f"U{n}" for n in (8, 16, 32, 64)},
 }
 _SLICE = 2**22  # Values that are encoded or decoded at a time.
-_PROGRESS_FROM = 50_000_000  # Values in a model that takes a while.
+_PROGRESS_FROM = 50_000_000  # From this many values on, a progress bar shows.
 
 
 class _Part(NamedTuple):
@@ -145,7 +145,7 @@ def _parts(index: int, weight: Variable, dtype: str) -> list[_Part]:
 
 
 def _offsets(layout: Sequence[Sequence[_Part]]) -> dict[str, tuple[int, int]]:
-    """The widest types come first, so that every tensor is aligned."""
+    """Each tensor's range of bytes. Wide types come first, for alignment."""
     sizes = {p: np.dtype(p.dtype).itemsize for parts in layout for p in parts}
     offsets, end = {}, 0
     for part in sorted(sizes, key=lambda part: -sizes[part]):
@@ -159,7 +159,8 @@ def _header(
 ) -> bytes:
     """The safetensors header. Its length does not depend on the checksums.
 
-    The library's own writer needs all tensors in memory at once.
+    It is written here because the library's own writer needs all tensors in
+    memory at once.
     """
     metadata = {
         "format": FORMAT,
@@ -246,7 +247,7 @@ def _verify(file: Any, weights: Sequence[Variable]) -> list[list[str]]:
             checksum = zlib.crc32(_bytes_of(array), checksum)
         if f"{checksum:08x}" != expected:
             raise _Unfit(f"it is damaged: the checksum of '{own[0]}' is wrong")
-        # The scale is that of the largest code.
+        # For codes, the largest value follows from the scale alone.
         values = arrays[0] if len(arrays) == 1 else arrays[1] * LARGEST
         if _overflows(np.asarray(values), dtype_of(weight)):
             raise _Unfit(

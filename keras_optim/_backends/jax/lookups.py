@@ -1,4 +1,8 @@
-"""Row gradients on JAX, as those of a zero that is added to each lookup."""
+"""Row gradients on JAX.
+
+Zeros are added to the result of each lookup. Their gradient is that of the rows
+that were looked up, and the table's own gradient is never formed.
+"""
 
 import contextlib
 import dataclasses
@@ -19,7 +23,7 @@ from keras_optim._types import SparseRows
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
-# JAX 0.7 has it in `jax.core`.
+# JAX 0.7 has this function in `jax.core`.
 _trace_state = (
     getattr(core, "get_opaque_trace_state", None)
     or jax.core.get_opaque_trace_state
@@ -49,7 +53,8 @@ class JaxLookups(Lookups):
         now = self._pass
         if now is None or id(table) not in now.tables:
             return None
-        # Ids cannot leave a loop, a branch or a rematerialised block.
+        # Inside a loop, a branch or a rematerialised block, the ids belong to
+        # an inner trace and cannot be returned from it.
         if _trace_state() != now.trace:
             return None
         ids = ids if ids.dtype == jnp.int64 else ids.astype(jnp.int32)
@@ -140,7 +145,8 @@ class JaxLookups(Lookups):
             return {}, []
         try:
             program = jax.make_jaxpr(probe)(weights).jaxpr
-        except jax.errors.JAXTypeError:  # It runs eagerly, and looks at values.
+        except jax.errors.JAXTypeError:
+            # The model looks at values, so it can only run eagerly.
             return {}, []
         used = {id(x) for equation in program.eqns for x in equation.invars}
         kept = {i for i, _ in lookups if id(program.invars[i]) not in used}

@@ -29,7 +29,7 @@ class JaxPrimitives(Primitives):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sample(tensors: list[Tensor], dtype: str) -> Tensor:
-    """To flatten a sharded tensor, XLA would have to gather all of it."""
+    """Indexes each axis, as XLA would gather a sharded tensor to flatten it."""
     rows = []
     for x in map(jnp.atleast_1d, tensors):
         places = np.unravel_index(sample_places(x.shape), x.shape)

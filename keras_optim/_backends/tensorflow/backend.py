@@ -98,7 +98,8 @@ class TensorFlowBackend(Backend):
         def run(call: Call) -> None:
             store = TensorFlowStore(step.variables)
             if (flag := call.has_bad_index) is not None:
-                # XLA drops the assertion. The step is then skipped and counted.
+                # Under XLA this assertion is dropped. The step is then skipped
+                # and counted instead.
                 if not tf.executing_eagerly():
                     tf.debugging.Assert(~flag, [step.bad_index_message])
                 elif flag:

@@ -27,7 +27,8 @@ class TensorFlowCheckpoints(Checkpoints):
 
     def save_as_bits(self, variable: Variable, dtype: str) -> None:
         def decode(x: Tensor) -> Tensor:
-            # The bits have an axis more. Older checkpoints hold the values.
+            # Today's checkpoints hold float32's bits, which take one axis more.
+            # Older ones hold the low-bit values themselves.
             is_bits = x.shape.rank > len(variable.shape)
             return tf.bitcast(x, tf.float32) if is_bits else x
 
@@ -46,7 +47,8 @@ class TensorFlowCheckpoints(Checkpoints):
             if x.shape.rank == rank:
                 return convert(x)
             if x.shape[0] != (size + 1) // 2 or len(variable.shape) != rank:
-                return tf.zeros(variable.shape)  # It is of the other rounding.
+                # The checkpoint was saved under the other `weight_rounding`.
+                return tf.zeros(variable.shape)
             x = tf.reshape(tf.bitcast(x, variable.dtype), [-1])
             return tf.reshape(x[:size], variable.shape)
 
@@ -87,7 +89,8 @@ class TensorFlowCheckpoints(Checkpoints):
         return True
 
     def _save_as(self, variable: Variable, encode: Any, decode: Any) -> None:
-        # A SavedModel records the variable's own type, so it must get that.
+        # A SavedModel records the variable's own type and shape, so an export
+        # must get the value as it is.
         is_exported, tracked = [False], variable._trackable_children
 
         def children(save_type: Any = "checkpoint", **options: Any) -> Any:

@@ -76,7 +76,7 @@ class TorchBackend(Backend):
     fast_paths = staticmethod(paths)
 
     def chunk_size(self, device: str) -> int:
-        if device == "cpu":  # Each call has a cost, so more than under XLA.
+        if device == "cpu":  # Eager calls are costly, so chunks are large.
             return 2**20
         has_triton = device == "gpu" and importlib.util.find_spec("triton")
         return super().chunk_size(device) if has_triton else sizes.EAGER_CHUNK

@@ -23,7 +23,8 @@ class TorchGuard(Guard):
         if is_plain and not internals.in_stateless_scope():
             old = internals.storage_of(variable).detach()
             if type(old) is torch.Tensor and old.device == value.device:
-                # Keras's checks take as long as the guard, so go around them.
+                # Keras's `assign` takes as long as the guard, so write
+                # directly.
                 new = value.detach()
                 is_finite = new.is_cpu and math.isfinite(new.sum())
                 return old.copy_(new if is_finite else self.finite_or(new, old))

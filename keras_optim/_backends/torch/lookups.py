@@ -19,7 +19,7 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class TorchLookups(Lookups):
-    """DDP wants dense gradients, so it is told to leave the tables to this."""
+    """DDP takes only dense gradients, so this class reduces the tables'."""
 
     def __init__(
         self, model: Any, tables: Callable[[], list[Variable]]
@@ -32,7 +32,7 @@ class TorchLookups(Lookups):
         model.register_forward_pre_hook(self._before_forward)
 
     def __iter__(self) -> Iterator[str]:
-        """The names for DDP to ignore. It asks when it wraps the model."""
+        """The names to ignore, which DDP reads when it wraps the model."""
         tensors = {id(table.value) for table in self.tables()}
         parameters = self.model.named_parameters(remove_duplicate=False)
         self._names = {name: x for name, x in parameters if id(x) in tensors}

@@ -46,7 +46,7 @@ class TorchPrimitives(Primitives):
         indices, values = gradient._indices(), gradient._values()
         if gradient.sparse_dim() == 1:
             return SparseRows(indices[0], values)
-        # Single entries are listed. Make each a row of its own.
+        # This gradient lists single entries, so each becomes a row of its own.
         rows = values.new_zeros((indices.shape[1], *gradient.shape[1:]))
         places = torch.arange(indices.shape[1], device=indices.device)
         rows[(places, *indices[1:])] = values
@@ -61,7 +61,8 @@ class TorchPrimitives(Primitives):
 
     def merge_rows(self, gradient: SparseRows, count: int) -> Gradient | None:
         indices, values = gradient
-        if not indices.is_cpu:  # The count of distinct rows would mean a wait.
+        # On a GPU, the host would have to wait for the count of distinct rows.
+        if not indices.is_cpu:
             return None
         rows, places = torch.unique(indices, return_inverse=True)
         if not 0 <= rows[0] <= rows[-1] < count:
@@ -72,7 +73,7 @@ class TorchPrimitives(Primitives):
 
     def sum_rows(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         total = values.new_zeros((count, *values.shape[1:]))
-        # On each device, the form that adds in a fixed order.
+        # Each device gets the operation that adds in a fixed order there.
         if values.is_cpu:
             return total.index_add_(0, places, values)
         return total.index_put_((places.long(),), values, accumulate=True)
