@@ -182,9 +182,11 @@ def test_multi_optimizer():
     )
 
 
-@pytest.mark.parametrize("dropped", [0, 2], ids=["whole", "format 1"])
+@pytest.mark.parametrize(
+    "dropped", [0, 1, 3], ids=["whole", "format 3", "format 1"]
+)
 def test_multi_optimizer_takes_a_list_of_variables(dropped):
-    def kept(optimizer, dropped=2):
+    def kept(optimizer, dropped=3):
         inner = [x.variables for x in optimizer.optimizers]
         own = optimizer.variables[: -sum(map(len, inner))]
         rest = [v for each in inner for v in each[: len(each) - dropped]]

@@ -118,9 +118,11 @@ def test_saved_routing_wins_where_names_shift(tmp_path):
 
 def test_the_same_config_routes_other_weights_afresh():
     weights, optimizer = bare(mlp()[0].weights), Muon()
-    optimizer.build(weights[:4])
+    with pytest.warns(UserWarning, match="Pass `model=`"):
+        optimizer.build(weights[:4])
     copy = Muon.from_config(optimizer.get_config())
-    copy.build(weights)
+    with pytest.warns(UserWarning, match="Pass `model=`"):
+        copy.build(weights)
     assert (optimizer.routing[2].rule, copy.routing[2].rule) == (
         "adamw",
         "muon",
@@ -294,7 +296,7 @@ def test_a_state_tree_of_keras_s_class_resumes(name, options):
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="newer keras_optim"):
-        SGD.from_config(SGD().get_config() | {"format_version": 4})
+        SGD.from_config(SGD().get_config() | {"format_version": 5})
 
 
 def test_saving_through_the_loss_scale_optimizer(tmp_path):
@@ -386,7 +388,7 @@ def test_two_heads_stay_heads_in_a_model_saved_before_fit(tmp_path):
     ):
         rules = [record.rule for record in copy.optimizer.routing[::2]]
         assert rules == ["muon", "adamw", "adamw"]
-    with pytest.warns(UserWarning, match="saved with `model=`"):
+    with pytest.warns(UserWarning, match="Pass `model=`"):
         Muon.from_config(model.optimizer.get_config()).build(
             bare(model.weights[2:])
         )

@@ -29,8 +29,7 @@ class WarmupStableDecay(keras.optimizers.schedules.LearningRateSchedule):
         decay_steps: The length of the way down. `None` is a fifth of the total.
         end_fraction: The last value over `peak`, in [0, 1].
         shape: The curve of the way down: `"linear"`, `"cosine"`, or `"sqrt"`
-        for one
-            minus the root of the progress.
+            for one minus the root of the progress.
 
     Example:
 

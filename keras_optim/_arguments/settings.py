@@ -149,8 +149,7 @@ class Settings:
     Attributes:
         options: Each `Option`'s value.
         hypers: Each `Hyper`'s value, and each rate of a named group. Their
-        variables
-            are created in this order, which stored files rely on.
+            variables are created in this order, which stored files rely on.
         group_functions: The schedules and callables in groups' `options`.
         group_rates: The numeric learning rates there that follow `base_rate`.
         base_rate: The optimizer's rate at which `group_rates` hold as given. If

@@ -34,7 +34,7 @@ class Lifecycle:
     Attributes:
         runner: Takes the steps. It is None before build.
         has_begun: Whether training has started since the build or the last
-        load.
+            load.
     """
 
     def __init__(

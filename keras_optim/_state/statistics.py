@@ -19,7 +19,7 @@ class Statistics(NamedTuple):
     Attributes:
         gradient_norms: The norms at the last call, or `NAN` or `INFINITY`.
         nonfinite_steps: How many calls there were in which the gradient could
-        not be used.
+            not be used.
     """
 
     gradient_norms: Variable
