@@ -40,8 +40,6 @@ def named(
 def unfrozen(plan: Plan | None, count: int) -> list[Parameter]:
     """The parameters of `count` gradients that come without their weights."""
     found = [p for p in _parameters(plan) if not p.is_frozen]
-    if count == len(_parameters(plan)):
-        return _parameters(plan)
     if count != len(found):
         raise _unknown(f"{count} variables for {len(found)} unfrozen ones")
     return found

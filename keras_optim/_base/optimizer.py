@@ -388,9 +388,8 @@ class Optimizer(SharedArguments, Hooks, internals.KerasOptimizer):
 
     @property
     def _runner(self) -> Runner | None:
-        lifecycle = vars(self).get(
-            "_lifecycle"
-        )  # The constructor sets it last.
+        # The constructor sets the lifecycle last.
+        lifecycle = vars(self).get("_lifecycle")
         return lifecycle.runner if lifecycle else None
 
     def _built_runner(self, what: str) -> Runner:
