@@ -133,13 +133,14 @@ def no_random_weights(monkeypatch):
 
 def check(model, expected):
     """`expected(weight)` gives the matrices, or none for AdamW."""
-    weights, routings = model.trainable_variables, []
-    for given in (model, None):
-        optimizer = Muon(model=given, state_dtype="sfp8")
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            optimizer.build(weights)
-        routings.append(optimizer.routing)
+    weights = model.trainable_variables
+    told, untold = (Muon(model=x, state_dtype="sfp8") for x in (model, None))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        told.build(weights)
+    with pytest.warns(UserWarning, match="Pass `model=`"):
+        untold.build(weights)
+    routings = told.routing, untold.routing
     for weight, exact, guessed in zip(weights, *routings, strict=True):
         matrices = expected(weight)
         truth = (weight.path, "muon" if matrices else "adamw", matrices)
