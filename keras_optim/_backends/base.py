@@ -93,6 +93,10 @@ class Backend:
         """A function that runs `step` on the variables."""
         return functools.partial(step, self.store())
 
+    def hand_back(self, values: list[Tensor]) -> list[Tensor]:
+        """The results of `stateless_apply`, in the cheapest form to return."""
+        return values
+
     def device(self, weight: Variable) -> str:
         """`"cpu"`, `"gpu"`, or the name of another kind of device."""
         return "cpu"

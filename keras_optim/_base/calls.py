@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_optim._backends import BACKEND
 from keras_optim._base.handle import Handle
 from keras_optim._state.parameter import Parameter
 from keras_optim._state.plan import Plan
@@ -68,10 +69,9 @@ def stateless_apply(
         )
     with keras.StatelessScope(mapping) as scope:
         optimizer.apply(grads, weights, **given_skip(skip))
-    return (
-        [scope.get_current_value(v) for v in weights],
-        [scope.get_current_value(v) for v in own[: len(state)]],
-    )
+    variables = [*weights, *own[: len(state)]]
+    new = BACKEND.hand_back([scope.get_current_value(v) for v in variables])
+    return new[: len(weights)], new[len(weights) :]
 
 
 def given_skip(skip: Any) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from keras_optim._backends import hardware
 from keras_optim._backends.base import Backend
 from keras_optim._backends.base import Peek
 from keras_optim._backends.base import Run
+from keras_optim._backends.jax import devices
+from keras_optim._backends.jax import donation
 from keras_optim._backends.jax import meshes
 from keras_optim._backends.jax import replicas
 from keras_optim._backends.jax.lookups import JaxLookups
@@ -47,9 +49,7 @@ class JaxBackend(Backend):
             return hardware.cpu_product_dtype()
         if device.platform == "tpu":
             return "bfloat16"
-        capability = str(getattr(device, "compute_capability", ""))
-        is_nvidia = capability.replace(".", "").isdigit()
-        return hardware.gpu_product_dtype(float(capability) if is_nvidia else 0)
+        return hardware.gpu_product_dtype(devices.compute_capability(device))
 
     def replicas(self, wrapper: Any) -> replicas.Mesh | None:
         return replicas.current_mesh()
@@ -124,6 +124,11 @@ class JaxBackend(Backend):
     def versions(self, variables: Sequence[Variable]) -> object:
         return tuple(_Identity(variable.value) for variable in variables)
 
+    def hand_back(self, values: list[Tensor]) -> list[Tensor]:
+        if devices.device_for().platform != "gpu":
+            return values
+        return donation.with_scalars_moved_together(values)
+
     def is_purged(self, variable: Variable) -> bool:
         value = internals.storage_of(variable)
         return value is None or value.is_deleted()
@@ -137,9 +142,8 @@ class JaxBackend(Backend):
         return isinstance(variable.value, jax.core.Tracer)
 
     def _device_of(self, weight: Variable) -> Any:
-        if self.is_readable(weight):
-            return next(iter(weight.value.devices()))
-        return jax.devices()[0]
+        is_readable = self.is_readable(weight)
+        return devices.device_for(weight.value if is_readable else None)
 
 
 class _Identity:
