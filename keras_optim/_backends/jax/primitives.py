@@ -38,4 +38,6 @@ def _sample(tensors: list[Tensor], dtype: str) -> Tensor:
         whole = NamedSharding(sharding.mesh, PartitionSpec())
         target = whole if any(sharding.spec) else None
         rows.append(x.at[places].get(out_sharding=target).astype(dtype))
-    return jnp.stack(rows)
+    # Without the barrier, a GPU may take the sample after the weights' update,
+    # from copies of the old weights.
+    return jax.lax.optimization_barrier(jnp.stack(rows))
