@@ -1,4 +1,4 @@
-"""Rounding for state: up or down at random, with no bias.
+"""Stochastic rounding for state: up or down at random, with no bias.
 
 A slow average moves by far less than one code a step. Rounded to the nearest,
 it would never move.
@@ -21,13 +21,18 @@ from keras_optim._tensors import where
 from keras_optim._types import Tensor
 
 NOISE_MASK = 2**codes.FRACTION_BITS - 1
-# Odd strides near irrational fractions of 2^21. Time has the golden ratio's,
-# which spreads the noise that one entry sees most evenly.
+# The noise advances by one of these strides for each row, column, step and
+# slot. They are odd numbers near irrational fractions of 2^21. The step has the
+# golden ratio's, which spreads the noise that one entry sees most evenly.
 _ROW, _COLUMN, _TIME, _STREAM = 1_583_093, 1_195_043, 1_296_111, 868_669
 WEIGHT_TIME = 868_669
-"""Weights take the silver ratio's. With the state's own, a small step would
-only ever move a weight just after its momentum had been rounded one way."""
+"""The stride for each step when weights are rounded: the silver ratio's.
+
+With the same stride as the state, a small step would only ever move a weight
+just after its momentum had been rounded in one direction.
+"""
 SMALLEST_SCALE = 2.0**-100
+_MANTISSA_BITS = 23
 _OUTLIER, _LARGE_PART = 2.0**14, 0.25
 
 
@@ -77,21 +82,30 @@ def to_bfloat16(x: Tensor, noise: Noise) -> Tensor:
 
 
 def to_sfp(
-    x: Tensor, noise: Noise, root: bool, by_row: bool
+    x: Tensor,
+    noise: Noise,
+    root: bool,
+    by_row: bool,
+    scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns codes and scales for float32 `x`, or for its square root."""
-    axes = tuple(range(by_row, len(x.shape)))
-    peak = ops.max(x if root else ops.abs(x), axis=axes)
+    """Returns codes and scales for float32 `x`, or for its square root.
+
+    There is a scale for each row if `by_row`, and else one for all of `x`. The
+    caller may pass them as `scale`.
+    """
+    if scale is None:
+        axes = tuple(range(by_row, len(x.shape)))
+        peak = ops.max(x if root else ops.abs(x), axis=axes)
+        scale = scale_for(ops.sqrt(peak) if root else peak)
     if root:
-        x, peak = ops.sqrt(x), ops.sqrt(peak)
-    scale = scale_for(peak)
+        x = ops.sqrt(x)
     bits = view(x * per_row(1 / scale, x), "int32")
     magnitude = bits & codes.MAGNITUDE_MASK
     position = codes.position(magnitude) + noise.values()
     index = ops.right_shift(position, codes.FRACTION_BITS)
     if not root:
         return codes.pack(ops.maximum(index, 0), bits), scale
-    # A denominator that was above zero must stay so.
+    # A second moment is a denominator, so a positive one never rounds to 0.
     return cast(ops.maximum(index, ops.minimum(magnitude, 1)), "uint8"), scale
 
 
@@ -102,11 +116,11 @@ def from_sfp(stored: Tensor, scale: Tensor, root: bool) -> Tensor:
 
 
 def without_outliers(gradient: Tensor, scale: Tensor, norm: Tensor) -> Tensor:
-    """Clips rare entries that would take the range from all of their scale.
+    """Clips rare entries so large that the rest of their row would round to 0.
 
-    Such an entry is far above `scale`, that of the second moment so far, and it
-    is a large part of `norm`, that of all gradients. Where many entries have
-    grown together, none is.
+    Such an entry is far above `scale`, the scale of the second moment so far.
+    It is also a large part of `norm`, the norm of all gradients. So where many
+    entries have grown together, none is clipped.
     """
     limit = _OUTLIER * where(scale > SMALLEST_SCALE, scale, 1.0)
     threshold = maximum(limit, cast(norm, "float32") * _LARGE_PART)
@@ -127,3 +141,16 @@ def scale_for(peak: Tensor) -> Tensor:
     return ops.maximum(
         floor_power_of_two(peak * (2 / codes.LARGEST)), SMALLEST_SCALE
     )
+
+
+def scale_exponents(x: Tensor, root: bool) -> Tensor:
+    """For each entry, the exponent byte of the scale that it alone needs.
+
+    The largest of these, through `scale_of`, is the scale that `to_sfp` finds.
+    """
+    bits = view(scale_for(ops.sqrt(x) if root else x), "int32")
+    return cast(ops.right_shift(bits, _MANTISSA_BITS), "uint8")
+
+
+def scale_of(exponent: Tensor) -> Tensor:
+    return view(ops.left_shift(exponent, _MANTISSA_BITS), "float32")

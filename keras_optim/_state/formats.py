@@ -25,6 +25,8 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 CODES = ("uint8", "int8")
+NEXT_SCALE = ".next_scale"
+"""Appended to a slot's key, this names scales that were found in advance."""
 MIN_CODED_SIZE = 1024
 _MIN_SCALED_ROW = 32  # Keeps the scales within an eighth of a byte a value.
 
@@ -34,7 +36,7 @@ class Format:
     """The stored form of one slot.
 
     Attributes:
-        key: That of its variable.
+        key: The key of the slot's variable.
         slot: What the rule asked for.
         dtype: The type of the variable. `"uint8"` means SFP codes, and
             `"int8"` softsign codes.
@@ -62,10 +64,11 @@ class Format:
         lazy: bool = False,
         is_orthogonalized: bool = False,
     ) -> "Format":
-        """Softsign codes serve only what `is_orthogonalized`.
+        """Picks the format of a slot for a weight of `shape`.
 
-        Other rules divide by a second moment, or take signs, and so need small
-        entries to be as exact as large ones.
+        Softsign codes serve only a slot that `is_orthogonalized`. Other rules
+        divide by a second moment, or take signs, and so need small entries to
+        be as exact as large ones.
         """
         if slot.kind == "exact" or state_dtype is None:
             return cls(key, slot, compute_dtype)
@@ -96,7 +99,7 @@ class Format:
         return self.dtype in (*CODES, "bfloat16")
 
     @property
-    def _is_root(self) -> bool:
+    def is_root(self) -> bool:
         """Whether SFP holds the square root, which halves the range needed."""
         return self.slot.kind == "squared"
 
@@ -114,7 +117,7 @@ class Format:
             yield self.key + SCALE, scales, "float32", 0
             return
         # The code of 1, times a scale, holds any constant exactly.
-        scale = start**0.5 if self._is_root else start
+        scale = start**0.5 if self.is_root else start
         one = codes.ONE if self.dtype == "uint8" else softsign.ONE
         yield self.key, shape, self.dtype, one if start else 0
         yield self.key + SCALE, scales, "float32", scale or 1.0
@@ -125,7 +128,7 @@ class Format:
             x = softsign.decode(x, stored[self.key + SCALE])
         elif self.scales:
             scale = stored[self.key + SCALE]
-            decoded = dithering.from_sfp(x, scale, self._is_root)
+            decoded = dithering.from_sfp(x, scale, self.is_root)
             if self.dtype != "uint8":
                 decoded = ops.where(per_row(scale, x) > 0, decoded, x)
             x = decoded
@@ -138,8 +141,13 @@ class Format:
         stream: int,
         rows: Tensor | None = None,
         first_row: int = 0,
+        scale: Tensor | None = None,
     ) -> State:
-        """The stored tensors. The other arguments seed the rounding."""
+        """Returns the tensors that store `x`.
+
+        `step`, `stream`, `rows` and `first_row` seed the random rounding.
+        `scale` is that of SFP codes, if the caller has already found it.
+        """
         if not self.is_dithered:
             return {self.key: cast(x, self.dtype)}
         x = cast(x, "float32")
@@ -150,11 +158,11 @@ class Format:
         if self.dtype == "int8":
             pair = softsign.encode(x, noise, by_row)
         else:
-            pair = dithering.to_sfp(x, noise, self._is_root, by_row)
+            pair = dithering.to_sfp(x, noise, self.is_root, by_row, scale)
         return dict(zip(self.keys, pair))
 
     def cleared_scales(self, stored: State) -> State:
-        """What goes with `encode` to mark a widened slot as holding values."""
+        """Zero scales, which mark a widened slot as holding plain values."""
         keys = self.keys[1:] if self.widened_from else []
         return {key: ops.zeros_like(stored[key]) for key in keys}
 
@@ -162,7 +170,7 @@ class Format:
 def sums_dtype(
     shape: Shape, state_dtype: str | None, compute_dtype: str
 ) -> str:
-    """That of accumulated gradients: 2 bytes wherever state takes 2 or less."""
+    """The type of accumulated gradients: bfloat16 beside low-bit state."""
     slot = Format.choose("", Slot(), shape, state_dtype, compute_dtype)
     is_low = slot.is_dithered and compute_dtype == "float32"
     return "bfloat16" if is_low else compute_dtype

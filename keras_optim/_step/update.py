@@ -182,8 +182,14 @@ class Update(Pass):
         slots = enumerate(self.slots.items(), self.first_stream)
         for stream, (name, format_) in slots:
             self.check_shape(f"slot `{name}`", state[name], stored[format_.key])
+            scale = stored.get(format_.key + formats.NEXT_SCALE)
             new |= format_.encode(
-                state[name], scalars.step, stream, gradient.rows, first_row
+                state[name],
+                scalars.step,
+                stream,
+                gradient.rows,
+                first_row,
+                scale,
             ) | format_.cleared_scales(stored)
         return {
             key: sparse.where_touched(gradient, x, stored[key])

@@ -12,14 +12,14 @@ from keras_optim._step.step import Step
 from keras_optim._types import Tensor
 
 Pure = Callable[[list[Tensor], Call], dict[int, Tensor]]
-"""From the values of a step's variables to the new ones, by their places."""
+"""Takes the values of a step's variables, and returns new ones by index."""
 
 
 def with_auto_axes(pure: Pure, step: Step) -> Pure:
     """Leaves the sharding inside the step to XLA.
 
-    On explicit axes, JAX wants one for each product and reshape, and a rule
-    that is written in `keras.ops` cannot name any.
+    On explicit axes, JAX wants a sharding for each product and reshape, and a
+    rule that is written in `keras.ops` cannot name one.
     """
 
     def run(values: list[Tensor], call: Call) -> dict[int, Tensor]:

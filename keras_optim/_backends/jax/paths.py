@@ -1,4 +1,4 @@
-"""JAX's paths."""
+"""JAX's list of paths, and its products for Newton-Schulz."""
 
 import functools
 import importlib.util
@@ -8,12 +8,13 @@ import jax
 from jax import lax
 from jax import numpy as jnp
 
+from keras_optim._backends.jax import devices
 from keras_optim._backends.jax.products import GpuProducts
 from keras_optim._backends.jax.products import JaxProducts
 from keras_optim._backends.jax.replicas import Mesh
 from keras_optim._backends.xla.pacing import Pacing
+from keras_optim._backends.xla.stacks import XlaStacks
 from keras_optim._backends.xla.traced import Traced
-from keras_optim._backends.xla.traced import XlaStacks
 from keras_optim._linalg import newton_schulz
 from keras_optim._step.orthogonal.path import OrthogonalKernel
 from keras_optim._step.paths import Kernels
@@ -32,8 +33,12 @@ class JaxTraced(Traced):
     def trace(self, function: Function) -> Function:
         return jax.jit(function)
 
+    def barrier(self, tensors: list[Tensor]) -> list[Tensor]:
+        return lax.optimization_barrier(tensors)
+
     def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        # One kernel would first give all its operands the same sharding.
+        # One kernel would first reshard all its operands alike, which takes
+        # communication.
         if jax.device_count() > 1:
             return [jnp.sum(x) for x in tensors]
         return lax.reduce(
@@ -65,7 +70,9 @@ class JaxStacks(XlaStacks):
             return self.orthogonalize_here(own, coefficients, dtype)
 
         if isinstance(self.kernels.replicas, Mesh):
-            return self.kernels.replicas.share(here, stack)
+            return self.kernels.replicas.share(
+                here, stack, self.kernels.plan.shard_state
+            )
         return here(stack)
 
     def iterate(
@@ -81,7 +88,7 @@ class JaxStacks(XlaStacks):
         return _fast(products, stack, coefficients, dtype)[:, :n, :m]
 
     def _with_pallas(self, side: int, dtype: str) -> GpuProducts | None:
-        """Products that use the Pallas kernel, where it can run and gains."""
+        """The products with the Pallas kernel, if it can run and is faster."""
         kernels = self.kernels
         if not (
             kernels.device == "gpu"
@@ -96,21 +103,20 @@ class JaxStacks(XlaStacks):
 
 
 def _pallas_products(dtype: str) -> GpuProducts | None:
-    """It takes Pallas's Triton backend, and an NVIDIA GPU from Ampere on."""
-    device = jax.local_devices()[0]
-    capability = str(getattr(device, "compute_capability", "8.0"))
+    """The kernel needs Pallas's Triton backend, and Ampere or a later GPU."""
+    device = devices.device_for()
+    interpret = device.platform == "cpu"  # The tests run the GPU's path there.
     if not (
         importlib.util.find_spec("jax.experimental.pallas.triton")
-        and capability[0].isdigit()
-        and float(capability) >= 8
+        and (interpret or devices.compute_capability(device) >= 8)
     ):
         return None
     from keras_optim._backends.jax import symmetric
 
-    kernel = functools.partial(
-        symmetric.product, interpret=device.platform == "cpu"
-    )
-    return GpuProducts(None, symmetric.prove(kernel, dtype))
+    kernel = functools.partial(symmetric.product, interpret=interpret)
+    if device in jax.local_devices():  # An absent device cannot run the check.
+        symmetric.prove(kernel, dtype)
+    return GpuProducts(None, kernel)
 
 
 _fast = jax.jit(newton_schulz.fast, static_argnums=(0, 2, 3))

@@ -1,4 +1,4 @@
-"""On JAX, each tensor of state is cut along one axis, over the replicas."""
+"""On JAX, each tensor of state is sharded over the replicas on one axis."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ from keras_optim._types import Variable
 
 
 class ShardedPlacement(Placement):
-    """JAX cuts only into equal parts, so a shape that has none stays whole."""
+    """Shards the first free axis that the number of replicas divides.
+
+    JAX makes only equal shards, so a tensor without such an axis stays whole.
+    """
 
     def __init__(self) -> None:
         distribution = keras.distribution.distribution()

@@ -17,7 +17,7 @@ class JaxProducts(newton_schulz.Products):
 
 
 class GpuProducts(newton_schulz.Products):
-    """`kernel`, if there is one, takes the arguments of `symmetric`."""
+    """Products for a GPU. `kernel`, if given, replaces `symmetric`."""
 
     on_tensor_cores = True
 
@@ -39,7 +39,8 @@ class GpuProducts(newton_schulz.Products):
     ) -> Tensor:
         if z is not None:
             return super().general(x, y, z, alpha, beta)
-        return x @ (x.mT if y is None else y)  # This too is summed in float32.
+        # A GPU sums a 16-bit product in float32 without being asked.
+        return x @ (x.mT if y is None else y)
 
     def symmetric(
         self,

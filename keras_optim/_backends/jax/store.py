@@ -19,10 +19,11 @@ class JaxStore(PacedStore):
 
     Args:
         variables: All that the step may read or write.
-        values: Theirs.
-        selects: Whether to do usual work in any case, and select its results.
+        values: Their values.
+        selects: Whether work that is rarely skipped always runs, and a flag
+            then selects the new values or the old ones.
             On a GPU a branch waits for the host, and a selection is free.
-        shardings: By a variable's id, how its next value is to be spread.
+        shardings: The sharding of each variable's next value, by its `id`.
     """
 
     def __init__(

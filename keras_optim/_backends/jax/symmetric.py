@@ -1,4 +1,4 @@
-"""A batched product whose result is symmetric, in Pallas: one triangle."""
+"""A Pallas kernel for symmetric products, which computes one triangle."""
 
 from typing import Any
 
@@ -58,8 +58,8 @@ def product(
             across = lax.broadcasted_iota(jnp.int32, total.shape, 1)
             tile = jnp.where(down == across, total + shift, total)
             tile = tile.astype(x.dtype)
-            # The next product reads this transposed. Were it not symmetric to
-            # the bit, the iteration would be ten times less accurate.
+            # The next product reads this result transposed. Unless the result
+            # is symmetric to the bit, the iteration is ten times less accurate.
             out[matrix, rows, columns] = jnp.where(down >= across, tile, tile.T)
 
         @pl.when(i != j)
@@ -81,8 +81,8 @@ def product(
     return call(x, x if y is None else y, *(() if z is None else (z,)))
 
 
-def prove(kernel: Any, dtype: str) -> Any:
-    """Returns `kernel`, if it agrees with NumPy on data of its own."""
+def prove(kernel: Any, dtype: str) -> None:
+    """Raises `WrongResult` unless `kernel` agrees with NumPy on random data."""
     wide = np.random.default_rng(0).normal(size=(2, 2 * TILE, 3 * DEPTH))
     square = (wide @ wide.swapaxes(1, 2) / wide.shape[2]).astype(dtype)
     exact = square.astype("float64")
@@ -96,4 +96,3 @@ def prove(kernel: Any, dtype: str) -> Any:
         or (actual != actual.swapaxes(1, 2)).any()
     ):
         raise WrongResult(f"a product is off by {error:.2g} of its size")
-    return kernel

@@ -10,8 +10,8 @@ from tensorflow.python.framework import config
 
 from keras_optim._backends.tensorflow import replicas
 from keras_optim._backends.xla.pacing import Pacing
+from keras_optim._backends.xla.stacks import XlaStacks
 from keras_optim._backends.xla.traced import Traced
-from keras_optim._backends.xla.traced import XlaStacks
 from keras_optim._linalg import newton_schulz
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
@@ -33,7 +33,8 @@ class TensorFlowProducts(newton_schulz.Products):
     def matmul(self, x: Tensor, y: Tensor | None) -> Tensor:
         if tf.executing_eagerly() or x.dtype.size > 2:
             return super().matmul(x, y)
-        # As on JAX, a transpose must not be folded into the left operand.
+        # XLA's CPU kernel for this product fails at run time if a transpose is
+        # folded into its left operand.
         return tf.raw_ops.BatchMatMulV3(
             x=xla.optimization_barrier(x)[0],
             y=x if y is None else y,
@@ -63,18 +64,23 @@ class TensorFlowStacks(XlaStacks):
 class TensorFlowTraced(Traced):
     @property
     def engine(self) -> str:
-        if self._suits_xla:
+        if self.uses_xla:
             return super().engine
         return f"TensorFlow's own operations on {self.device}"
 
     def compile(self, function: Function) -> Function:
-        return _with_xla(function) if self._suits_xla else function
+        return _with_xla(function) if self.uses_xla else function
 
     def trace(self, function: Function) -> Function:
         return tf.function(function, autograph=False)
 
+    def barrier(self, tensors: list[Tensor]) -> list[Tensor]:
+        if not self._has_xla_operations:
+            return tensors
+        return list(xla.optimization_barrier(*tensors))
+
     def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self._suits_xla or tf.config.functions_run_eagerly():
+        if not self._has_xla_operations:
             return [tf.reduce_sum(x) for x in tensors]
         count, dtype = len(tensors), tensors[0].dtype
 
@@ -89,11 +95,15 @@ class TensorFlowTraced(Traced):
             add.get_concrete_function(*[tf.TensorSpec((), dtype)] * 2 * count),
         )
 
+    @property
+    def _has_xla_operations(self) -> bool:
+        return self.uses_xla and not tf.config.functions_run_eagerly()
+
     @functools.cached_property
-    def _suits_xla(self) -> bool:
+    def uses_xla(self) -> bool:
         plan = self.kernels.plan
         variables = [*(p.weight for p in plan.parameters), *plan.counters]
-        # One compiled function reaches the variables of one device.
+        # A function that XLA compiles can use the variables of only one device.
         devices = {replicas.copies(v)[0].device for v in variables}
         return (
             _may_use_xla()

@@ -1,9 +1,12 @@
-"""Keeps the scratch memory of a compiled step from growing with the model.
+"""Keeps the scratch memory of a step on a CPU from growing with the model.
 
-XLA orders work by its data alone. It starts on all weights at once, and it
-copies a variable whose old value may be read after the new one is written. So
-work is put in order through a zero that XLA cannot have any sooner. Its own
-optimization barriers do not serve: on a CPU it drops them before it fuses.
+XLA orders work only by the flow of data. So it starts on all weights at once,
+and it copies a variable whose old value may be read after the new one has been
+written. This module makes later work depend on earlier work, by subtracting a
+zero that is computed from the earlier results. Optimization barriers cannot do
+that on a CPU, where XLA drops them before it fuses.
+
+XLA's GPU compiler simplifies these zeros away, so a GPU does without them.
 """
 
 import contextlib
@@ -43,7 +46,12 @@ SMALL = 2**16
 
 
 class PacedStore(Store):
-    """Remembers, within one branch, when the latest kernels were done."""
+    """A store that also keeps the zeros of the kernels that ran last.
+
+    Attributes:
+        done: One zero for each such kernel. A branch has a list of its own,
+            because its tensors cannot be used outside it.
+    """
 
     def __init__(self) -> None:
         self.done: list[Tensor] = []
@@ -65,15 +73,14 @@ class Pacing(Path):
     ) -> list[Kernel]:
         if not (isinstance(pass_, Update) and self._takes_scratch(pass_)):
             return []
-        device = self.kernels.device
-        return [Paced(kernel, device) for kernel in fallback(pass_, weights)]
+        return [Paced(kernel) for kernel in fallback(pass_, weights)]
 
     def _takes_scratch(self, update: Update) -> bool:
-        """Whether it stores more than the next values, or gains from caches."""
-        kernels, parameter = self.kernels, update.parameter
-        return self._is_large and (
+        """Whether `update` stores temporaries, or runs faster alone."""
+        parameter = update.parameter
+        return self._applies and (
             parameter.rule.scope != "entry"
-            or (kernels.device == "cpu" and parameter.size > kernels.chunk_size)
+            or parameter.size > self.kernels.chunk_size
             or parameter.is_encoded
             or parameter.rule.lazy
             or parameter.dtype != parameter.compute_dtype
@@ -82,25 +89,26 @@ class Pacing(Path):
         )
 
     @functools.cached_property
-    def _is_large(self) -> bool:
-        return is_large(self.kernels)
+    def _applies(self) -> bool:
+        return applies(self.kernels)
 
 
 class Paced(Kernel):
     """A kernel that starts only once an earlier one has moved its weights."""
 
-    def __init__(self, kernel: Kernel, device: str) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.pass_, kernel.parameters)
         self.kernel, self.label = kernel, kernel.label
         parameter = kernel.parameters[0]
         self.written = list(map(parameter.variable, self.pass_.keys))
         # One large pass keeps all cores busy, and its scratch stays cached.
-        self.is_alone = parameter.rule.scope != "matrix" and _is_long(
-            parameter, device
+        self.is_alone = (
+            parameter.rule.scope != "matrix" and parameter.size > SMALL
         )
-        # A zero that is worked out again would hold on to decoded inputs.
+        # If XLA recomputed the zero in the next kernel, it would keep this
+        # kernel's decoded inputs in memory until then.
         decodes = bool(parameter.is_dithered or parameter.rounding)
-        self.is_kept = self.is_alone or (decodes and device == "cpu")
+        self.is_stored = self.is_alone or decodes
 
     def __call__(
         self, store: Store, gradients: Gradients, scalars: Scalars
@@ -111,50 +119,48 @@ class Paced(Kernel):
             scalars = scalars._replace(scale=scale)
         results = self.kernel(store, gradients, scalars)
         store.done.append(
-            zero_after(store.read_all(self.written), self.is_kept)
+            zero_after(store.read_all(self.written), self.is_stored)
         )
         return results
 
 
-def is_large(kernels: Kernels) -> bool:
-    """Whether the model is larger than the chunks that may be in flight."""
+def applies(kernels: Kernels) -> bool:
+    """Whether the model is on a CPU, and larger than the chunks in flight."""
     size = sum(parameter.size for parameter in kernels.plan.parameters)
-    return size > KERNELS_IN_FLIGHT * kernels.chunk_size
+    is_large = size > KERNELS_IN_FLIGHT * kernels.chunk_size
+    return is_large and kernels.device == "cpu"
 
 
 def in_order(
-    update: Update,
-    device: str,
-    stored: State,
-    gradient: Gradient,
-    scalars: Scalars,
+    update: Update, stored: State, gradient: Gradient, scalars: Scalars
 ) -> State:
     """Runs an update so that low-bit state and sums are overwritten last.
 
     The other results need their old values, which XLA would otherwise copy.
     """
-    is_kept = _is_long(update.parameter, device)
-    if device == "cpu":
-        stored, gradient = _read_late(stored, gradient, scalars)
+    is_stored = update.parameter.size > SMALL
+    stored, gradient = _read_late(stored, gradient, scalars)
     new = update(stored, gradient, scalars)
-    if device == "cpu" and REMAINDER in new:
-        # Each needs the old value of the other, so both would be copied.
+    if REMAINDER in new:
+        # The weight and its remainder each need the other's old value. Storing
+        # their float32 sum first spares a copy of both.
         new |= update.parameter.encode_weight(once(decode_weight(new)))
     coded = {k for f in update.slots.values() if f.is_dithered for k in f.keys}
     sums = {key: new.pop(key) for key in accumulate.KEYS if key in new}
-    if device == "cpu" and (coded or sums):
-        # Muon's direction is stored, so that it needs the old values only once.
+    if coded or sums:
+        # Muon's direction is stored, so that the old state is read only once.
         new |= {key: once(x) for key, x in new.items() if key not in stored}
     if coded:
-        # XLA drops all of this second call but the rounding.
+        # The step number seeds only the rounding of the state. So XLA shares
+        # all else with the first call, and only the rounding has to wait.
         early = zero_after(
-            (x for k, x in new.items() if k not in coded), is_kept
+            (x for k, x in new.items() if k not in coded), is_stored
         )
         step = after(scalars.step, early)
         again = update(stored, gradient, scalars._replace(step=step))
         new |= {key: again[key] for key in coded}
     if sums:
-        done = zero_after([scalars.norm, *new.values()], is_kept)
+        done = zero_after([scalars.norm, *new.values()], is_stored)
         new |= {key: after(zeros, done) for key, zeros in sums.items()}
     return new
 
@@ -173,7 +179,10 @@ def _read_late(
 
 
 def widened(x: Tensor, zero: Tensor) -> Tensor:
-    """A plain cast would be shared by all that need it, and so be stored."""
+    """A 16-bit `x` in float32, converted only once `zero` has been computed.
+
+    XLA would share a plain cast among all its users, and so store the result.
+    """
     if x is None or dtype_of(x) not in HALF_TYPES:
         return x
     negated = after(_bits(x), zero) ^ -(2**15)
@@ -181,21 +190,21 @@ def widened(x: Tensor, zero: Tensor) -> Tensor:
 
 
 def _bits(x: Tensor) -> Tensor:
-    """To slice a 16-bit float, XLA would first widen all of it."""
+    """Views 16-bit floats as integers, which XLA slices without widening."""
     return view(x, "int16") if dtype_of(x) in HALF_TYPES else x
 
 
 def once(x: Tensor) -> Tensor:
-    """Makes XLA store `x`, instead of working it out again for each use."""
+    """Makes XLA store `x`, instead of computing it again for each use."""
     # XLA stores a quotient that has two uses. Only LLVM sees that the divisor
     # is 1, so no division runs.
     return x / (1 + cast(x > x, dtype_of(x)))
 
 
-def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
-    """A zero that cannot be had before `tensors` have been worked on.
+def zero_after(tensors: Iterable[Tensor], is_stored: bool) -> Tensor:
+    """A zero that depends on `tensors`, and so is computed after them.
 
-    Unless it `is_kept`, XLA works it out again inside each loop that needs it.
+    Unless it `is_stored`, XLA computes it again inside each loop that uses it.
     """
     corners = [
         cast(_bits(x)[(0,) * len(x.shape)], "float32")
@@ -204,14 +213,10 @@ def zero_after(tensors: Iterable[Tensor], is_kept: bool) -> Tensor:
     ]
     total = sum(corners, ops.zeros((), "float32"))
     zero = 0 * cast(ops.isnan(total), "float32")
-    # A sort is the cheapest operation that it never fuses.
-    return ops.sort(ops.stack([zero, zero + 1]))[0] if is_kept else zero
+    # A sort is the cheapest operation that XLA never fuses.
+    return ops.sort(ops.stack([zero, zero + 1]))[0] if is_stored else zero
 
 
 def after(x: Tensor, zero: Tensor) -> Tensor:
-    """`x`, bit for bit, but no sooner than `zero`."""
+    """`x`, bit for bit, but available only once `zero` has been computed."""
     return x - cast(zero, dtype_of(x))
-
-
-def _is_long(parameter: Parameter, device: str) -> bool:
-    return device == "cpu" and parameter.size > SMALL

@@ -1,6 +1,7 @@
 """The last path under XLA: the plain passes, traced once for each shape."""
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable
 from collections.abc import Sequence
@@ -9,12 +10,12 @@ from typing import Any
 from keras import ops
 
 from keras_optim._backends.xla import pacing
+from keras_optim._backends.xla import scales
 from keras_optim._contracts.store import Store
 from keras_optim._linalg import norms
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.kernels import Kernel
 from keras_optim._step.kernels import PassKernel
-from keras_optim._step.orthogonal.path import Stacks
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Plain
@@ -25,16 +26,8 @@ from keras_optim._tensors import shape_of
 from keras_optim._types import Function
 from keras_optim._types import Tensor
 
-# Measured on a CPU: larger pools, or larger tensors, gain nothing.
+# On a CPU, longer pools and pools of larger tensors were no faster.
 _POOL_LENGTH, _SMALL = 8, pacing.SMALL
-
-
-class XlaStacks(Stacks):
-    def normalize(self, stack: Tensor) -> Tensor:
-        # On a CPU, XLA stores each constant inside a sum at the stack's size.
-        if self.kernels.device == "cpu":
-            return norms.normalize_by_peak(stack)
-        return super().normalize(stack)
 
 
 class Traced(Plain):
@@ -49,12 +42,17 @@ class Traced(Plain):
     def engine(self) -> str:
         return f"XLA on {self.device}"
 
+    @property
+    def uses_xla(self) -> bool:
+        """Whether XLA compiles the step. TensorFlow sometimes does without."""
+        return True
+
     def trace(self, function: Function) -> Function:
         """Traces `function` once per shape, however often a step calls it."""
         raise NotImplementedError
 
     def sum_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The sum of each of some tensors of one shape, in one kernel."""
+        """The sum of each tensor, in one kernel. They have one shape."""
         raise NotImplementedError
 
     def bind_dense(
@@ -68,59 +66,80 @@ class Traced(Plain):
             kernel.function = self._traced[key]
         return list(kernels)
 
+    def barrier(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns the tensors unchanged. On a GPU, XLA has to store them."""
+        raise NotImplementedError
+
     def norms(self, store: Store, tensors: Sequence[Tensor]) -> Tensor:
         dtype = self.kernels.plan.dtype
-        if self.device != "gpu":
-            return norms.of_each(tensors, dtype, store.cond, self._sum_squares)
-        # There a branch waits for the host, and a second sum is free.
-        scales = (norms.GROW, norms.SHRINK)
-        return norms.from_sums(
-            *(self._sum_squares(tensors, dtype, x) for x in scales)
+        if self.device == "gpu":
+            # On a GPU a branch waits for the host, and a second sum is free.
+            both = norms.GROW, norms.SHRINK
+            return norms.from_sums(*self._sum_squares(tensors, dtype, both))
+        return norms.of_each(
+            tensors,
+            dtype,
+            store.cond,
+            lambda x, dtype, scale: self._sum_squares(x, dtype, [scale])[0],
         )
 
     def _trace_pass(self, pass_: Pass) -> Any:
         function: Any = pass_
-        if isinstance(pass_, Update) and self._is_large:
-            function = functools.partial(pacing.in_order, pass_, self.device)
+        if self.device == "gpu" and self.uses_xla and scales.suits(pass_):
+            assert isinstance(pass_, Update)
+            run = scales.update_in_two_runs
+            function = functools.partial(run, pass_, self.barrier)
+        elif isinstance(pass_, Update) and self._is_paced:
+            function = functools.partial(pacing.in_order, pass_)
         return self.trace(lambda *args: function(*args))
 
     @functools.cached_property
-    def _is_large(self) -> bool:
-        return pacing.is_large(self.kernels)
+    def _is_paced(self) -> bool:
+        return pacing.applies(self.kernels)
 
     def _sum_squares(
-        self, tensors: Sequence[Tensor], dtype: str, scale: float
-    ) -> Tensor:
-        """XLA launches a kernel for each sum, but only one for a pool."""
+        self, tensors: Sequence[Tensor], dtype: str, factors: Sequence[float]
+    ) -> list[Tensor]:
+        """For each factor, a vector with the sum of each tensor's squares.
+
+        XLA launches a kernel or two for each sum. So tensors of one shape form
+        pools, and all the sums of a pool are one reduction.
+        """
 
         @self.trace
         def of_pool(members: Sequence[Tensor]) -> Sequence[Tensor]:
-            each = [self._squares(x, dtype, scale) for x in members]
+            each = [
+                self._squares(x, dtype, s) for x in members for s in factors
+            ]
             return self.sum_each(each) if len(each) > 1 else [ops.sum(each[0])]
 
+        largest = math.inf if self.device == "gpu" else _SMALL
         alike: dict[Any, list[int]] = {}
         for i, x in enumerate(tensors):
             shape = shape_of(x)
-            is_small = None not in shape and 1 < math.prod(shape) <= _SMALL
-            alike.setdefault(shape if is_small else i, []).append(i)
-        sums: dict[int, Tensor] = {}
+            is_pooled = None not in shape and 1 < math.prod(shape) <= largest
+            alike.setdefault(shape if is_pooled else i, []).append(i)
+        sums: dict[tuple[int, float], Tensor] = {}
         for members in alike.values():
             for start in range(0, len(members), _POOL_LENGTH):
                 pool = members[start : start + _POOL_LENGTH]
                 own = [tensors[i] for i in pool]
                 if self.device == "cpu" and dtype_of(own[0]) == "float16":
-                    # XLA widens these into memory, so they take turns.
+                    # XLA widens float16 into memory. Waiting for the previous
+                    # sum keeps only one such copy alive.
                     zero = pacing.zero_after([*sums.values()][-1:], False)
                     own[0] = pacing.widened(own[0], zero)
-                sums.update(zip(pool, of_pool(own)))
-        return ops.stack([sums[i] for i in range(len(tensors))])
+                sums.update(zip(itertools.product(pool, factors), of_pool(own)))
+        places = range(len(tensors))
+        return [ops.stack([sums[i, s] for i in places]) for s in factors]
 
     def _squares(self, x: Tensor, dtype: str, scale: float) -> Tensor:
         shape = shape_of(x)
         is_large = None not in shape and math.prod(shape) > _SMALL
         if scale == 1 or self.device != "cpu" or not is_large:
             return norms.squares(cast(x, dtype), scale)
-        # XLA would store a constant or shared factor at the tensor's size.
+        # On a CPU, XLA would store a constant factor, or one that tensors
+        # share, broadcast to the size of the tensor.
         factor = ops.convert_to_tensor(scale, dtype)
         zero = pacing.zero_after([x], False)
         scaled = cast(x, dtype) * pacing.after(factor, zero)

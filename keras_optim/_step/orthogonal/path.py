@@ -86,9 +86,10 @@ class OrthogonalKernel(Kernel):
         """Advances the state, and returns the normalised stacks."""
         results = [kernel(store, gradients, scalars) for kernel in self.befores]
         return [
-            stack.gather(
+            self.path.gather(
+                stack,
                 [results[i].pop(block_key(j)) for i, j in stack.members],
-                self.path.normalize,
+                self.dtype,
             )
             for stack in self.stacks
         ]
@@ -102,10 +103,11 @@ class OrthogonalKernel(Kernel):
         """Moves the weights by the orthogonalised stacks."""
         given: list[State] = [{} for _ in self.afters]
         for stack, result in zip(self.stacks, done):
-            for (i, j), block in zip(stack.members, stack.scatter(result)):
+            blocks = self.path.scatter(stack, result)
+            for (i, j), block in zip(stack.members, blocks):
                 given[i][block_key(j)] = block
-        for kernel, blocks in zip(self.afters, given):
-            kernel(store, {}, scalars, blocks)
+        for kernel, own in zip(self.afters, given):
+            kernel(store, {}, scalars, own)
 
 
 class Stacks(Path):
@@ -141,8 +143,17 @@ class Stacks(Path):
         """Tries what may fail, before the step has written anything."""
 
     def parts(self, chunk: Sequence[Parameter]) -> list[list[Parameter]]:
-        """Cuts into the weights of one view that one call of a pass serves."""
+        """Groups the weights that one call of a pass serves together."""
         return [[parameter] for parameter in chunk]
+
+    def gather(
+        self, stack: stacks.Stack, blocks: Sequence[Tensor], dtype: str
+    ) -> Tensor:
+        """Joins and normalises blocks, for an iteration in `dtype`."""
+        return stack.gather(blocks, self.normalize)
+
+    def scatter(self, stack: stacks.Stack, result: Tensor) -> list[Tensor]:
+        return stack.scatter(result)
 
     def normalize(self, stack: Tensor) -> Tensor:
         return norms.normalize(stack)
@@ -150,7 +161,7 @@ class Stacks(Path):
     def orthogonalize(
         self, stack: Tensor, coefficients: Coefficients, dtype: str
     ) -> Tensor:
-        """The primitive, shared between the replicas where it can be."""
+        """Orthogonalises a stack. A subclass may share it between replicas."""
         return self.orthogonalize_here(stack, coefficients, dtype)
 
     def orthogonalize_here(
@@ -173,7 +184,7 @@ class Stacks(Path):
         return newton_schulz.plain(products, stack, coefficients, dtype)
 
     def _chunks(self, weights: Sequence[Parameter]) -> list[list[Parameter]]:
-        """Where devices share the work, each gets up to `chunk_size`."""
+        """Cuts the weights into chunks of `chunk_size` values a device."""
         kernels = self.kernels
         alike = grouped(weights, lambda p: stacks.classes_of(p, self.pads))
         devices = len(kernels.replicas) if kernels.replicas else 1
