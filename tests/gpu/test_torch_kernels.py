@@ -14,6 +14,7 @@ from keras_optim import Group
 from keras_optim import Muon
 from tests.cases import CASES
 from tests.cases import make
+from tests.gpu.simulation import dispatching
 from tests.helpers import Run
 from tests.helpers import array
 from tests.helpers import assert_close
@@ -29,6 +30,7 @@ from tests.leading import LeadingRule
 from tests.leading import moves
 from tests.references import rules
 from tests.references.step import train
+from tests.references.strips import in_strips
 
 pytestmark = pytest.mark.backend("torch")
 SHAPES = [(40, 36), (40, 36), (24, 72), (1100,)]
@@ -51,7 +53,7 @@ def test_equals_the_reference(name, options, gpu):
     case = CASES[name]
     weights, series = normal(SHAPES, 0), gradient_series(SHAPES, 4)
     run = Run(make(name, fast_path=True, **options), weights).steps(series)
-    # No kernel is written for sums over columns.
+    # No kernel is written for Adafactor's sums over columns.
     assert (ON_TRITON in path_of(run.optimizer)) == (name != "Adafactor")
     options = {"weight_decay": 0.1} | case.variants[0] | options
     truth = train(case.reference, weights, series, case.rate, **options)
@@ -168,7 +170,44 @@ def test_every_launch_asks_for_fused_multiply_adds(gpu):
     assert all(x["enable_fp_fusion"] for x in gpu.launch_options)
 
 
-@pytest.mark.parametrize("normuon", [False, True])
+@pytest.mark.parametrize("name", ["Adafactor", "SOAP", "SOAPMuon"])
+def test_a_built_in_rule_without_a_kernel_gives_no_warning(name, gpu):
+    shapes = [(5, 5), (4, 9)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    fast, plain = (
+        Run(make(name, fast_path=x), weights).steps(series)
+        for x in (True, False)
+    )
+    assert "Triton" not in path_of(fast.optimizer)
+    assert_close(fast.updates, plain.updates, CASES[name].tolerance)
+
+
+def test_strips_take_no_float32_pass_between_the_kernels(gpu):
+    import torch
+
+    shapes = [(64, 96), (96, 64), (44, 100)]
+    weights, series = normal(shapes, 0), gradient_series(shapes, 2)
+    options = {"weight_decay": 0, "momentum": 0, "rms_rate": None}
+    optimizer = Muon(1.0, strip_width=16, fast_path=True, **options)
+    run = Run(optimizer, weights).step(series[0])
+    grads, large = list(map(run.tensor, series[1])), set()
+
+    def note(operation, args, kwargs):
+        result = operation(*args, **kwargs)
+        if torch.is_tensor(result) and result.numel() >= 44 * 100:
+            large.update([] if operation.is_view else [result.dtype])
+        return result
+
+    with dispatching(note):
+        optimizer.apply(grads, run.variables)
+    assert large == {torch.float16}
+    truth = [-in_strips(a, 16) - in_strips(b, 16) for a, b in zip(*series)]
+    assert_close(run.updates, truth, 0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"normuon": True, "strip_width": 4}, {"strip_width": 5}]
+)
 @pytest.mark.parametrize(
     ("shape", "fields"),
     [
@@ -180,11 +219,11 @@ def test_every_launch_asks_for_fused_multiply_adds(gpu):
         ((6, 2, 8), {"input_axes": 0, "batch_axes": 1, "splits": 2}),
     ],
 )
-def test_muon_on_every_layout(shape, fields, normuon, gpu):
+def test_muon_on_every_layout(shape, fields, options, gpu):
     weights, series = normal([shape] * 2, 0), gradient_series([shape] * 2, 3)
     for grads in series:  # Each matrix has to be normalised by itself.
         grads[1][1] *= 1e-6
-    options = {"groups": [Group("w*", **fields)], "normuon": normuon}
+    options = options | {"groups": [Group("w*", **fields)]}
     fast, plain = (
         Run(make("Muon", fast_path=x, **options), weights).steps(series)
         for x in (True, False)

@@ -97,6 +97,7 @@ def build_tables():
         (AdamW(state_dtype="sfp8", use_ema=True, fast_path=True), "bfloat16"),
         (Muon(groups=splits, ns_dtype="bfloat16", fast_path=True), "float32"),
         (Muon(ns_dtype="bfloat16", fast_path=True, **lean), "bfloat16"),
+        (Muon(ns_dtype="bfloat16", fast_path=True, strip_width=48), "float32"),
     ):
         built.clear()
         weights = normal([(128, 768)], 0)

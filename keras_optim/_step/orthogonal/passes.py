@@ -48,7 +48,7 @@ class Before(_Part):
     def unsplit(
         self, stored: State, gradient: Gradient, scalars: Scalars
     ) -> State:
-        """The same, with the direction in the weight's shape."""
+        """As a call, but the direction has the weight's shape."""
         gradient = self.whole_gradient(stored, gradient)
         direction, state = self.rule.before(
             self.conditioned(stored, gradient, scalars),
@@ -108,9 +108,10 @@ class Finish(_Part):
     def stepped(
         self, stored: State, step: Tensor, earlier: State, scalars: Scalars
     ) -> tuple[State, State]:
-        """Returns what to store, and `earlier` as a constraint has left it.
+        """Applies `step` to the weight.
 
-        `earlier` is the next state of `after`.
+        `earlier` is the state that `after` has just made. The results are the
+        tensors to store, and `earlier` as a constraint has left it.
         """
         hyper, clock = self.ticked(stored, scalars)
         weight, state = formats.decode_weight(stored), self.decoded(stored)

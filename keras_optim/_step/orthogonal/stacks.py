@@ -17,11 +17,14 @@ from keras_optim._tensors import shape_of
 from keras_optim._types import Shape
 from keras_optim._types import Tensor
 
-# Matrices with no longer side share stacks, in steps of `_STEP`. Each shape
-# would otherwise be compiled, or looked up in a cache of kernels, by itself.
+# Matrices with no side above `_SMALL` are padded to multiples of `_STEP`, and
+# share stacks. Each shape would otherwise be compiled, or looked up in a cache
+# of kernels, by itself.
 _SMALL, _STEP = 128, 16
-# Under XLA, a larger block is better normalised before it joins its stack.
+# On a CPU, a larger block is better normalised before it joins its stack.
 _LARGE = 2**18
+
+_Function = Callable[[Tensor], Tensor]
 
 
 def size_class(block: Shape, pads: bool) -> Shape:
@@ -38,10 +41,10 @@ def classes_of(parameter: Parameter, pads: bool) -> Hashable:
 
 @dataclasses.dataclass
 class Stack:
-    """Blocks that are orthogonalised together, laid wide.
+    """Blocks that are orthogonalised together. Tall ones are transposed.
 
     Attributes:
-        members: Each block's place among the parts, and within its part.
+        members: For each block, the index of its part and its index in that.
         strips: How each is cut. Every strip is a matrix of the stack.
     """
 
@@ -63,44 +66,49 @@ class Stack:
         return len({block[1:] for block in self.blocks}) > 1
 
     def gather(
-        self, blocks: Sequence[Tensor], normalize: Callable[[Tensor], Tensor]
+        self,
+        blocks: Sequence[Tensor],
+        normalize: _Function,
+        in_one_call: bool = False,
     ) -> Tensor:
-        """The stack, with each matrix at a norm of 1."""
+        """Returns the stack, with each matrix at a norm of 1.
+
+        Unless `in_one_call`, each large block is normalised by itself.
+        """
         _, n, m = self.shape
         blocks = [strips.cut(x) for strips, x in zip(self.strips, blocks)]
         if self._is_padded:
             return normalize(glue([_padded(x, n, m) for x in blocks], axis=0))
-        if n * m >= _LARGE:
+        if n * m >= _LARGE and not in_one_call:
             return _wide(glue(list(map(normalize, blocks)), axis=0))
         return _wide(normalize(glue(blocks, axis=0)))
 
-    def scatter(self, stack: Tensor) -> list[Tensor]:
-        """The blocks of a stack like the one that `gather` made."""
-        blocks = self._unstacked(stack)
+    def scatter(
+        self, stack: Tensor, after_transpose: _Function = lambda x: x
+    ) -> list[Tensor]:
+        """Returns the blocks of a stack like the one that `gather` made.
+
+        A stack of tall matrices goes through `after_transpose` once they are
+        tall again.
+        """
+        sizes = [block[0] for block in self.blocks]
+        if self._is_padded:
+            blocks = [
+                transpose(x[:, :m, :n]) if n > m else x[:, :n, :m]
+                for x, (_, n, m) in zip(cut(stack, sizes, axis=0), self.blocks)
+            ]
+        else:
+            _, n, m = self.blocks[0]
+            stack = after_transpose(transpose(stack)) if n > m else stack
+            blocks = cut(stack, sizes, axis=0)
         return [strips.join(x) for strips, x in zip(self.strips, blocks)]
 
-    def _unstacked(self, stack: Tensor) -> list[Tensor]:
-        sizes = [block[0] for block in self.blocks]
-        if not self._is_padded:
-            _, n, m = self.blocks[0]
-            return cut(transpose(stack) if n > m else stack, sizes, axis=0)
-        return [
-            transpose(x[:, :m, :n]) if n > m else x[:, :n, :m]
-            for x, (_, n, m) in zip(cut(stack, sizes, axis=0), self.blocks)
-        ]
 
-
-def lay_out(
-    parts: Sequence[Sequence[Parameter]], pads: bool, whole: bool = False
-) -> list[Stack]:
-    """The stacks for parts that each hold parameters of one view.
-
-    With `whole`, no matrix is cut into strips, whatever its rule asks for.
-    """
+def lay_out(parts: Sequence[Sequence[Parameter]], pads: bool) -> list[Stack]:
+    """Returns the stacks for parts that each hold weights of one view."""
     stacks: dict[Shape, Stack] = {}
     for i, part in enumerate(parts):
-        for j, asked in enumerate(strips_of(part[0], len(part))):
-            strips = Strips(asked.block) if whole else asked
+        for j, strips in enumerate(strips_of(part[0], len(part))):
             stack = stacks.setdefault(size_class(strips.shape, pads), Stack())
             stack.members.append((i, j))
             stack.strips.append(strips)

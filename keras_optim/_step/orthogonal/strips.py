@@ -17,8 +17,8 @@ class Strips:
 
     A square matrix is cut along its inputs, which takes no transpose.
 
-    An orthogonal matrix has as many singular values of 1 as its shorter side
-    has lines. Its strips have as many in all, so the update keeps its RMS.
+    An orthogonal n × m matrix has min(n, m) singular values of 1. Its strips
+    have as many in all, so the update keeps its root mean square.
 
     Attributes:
         block: `(batch, fan_in, fan_out)`.
@@ -30,20 +30,24 @@ class Strips:
 
     @property
     def shape(self) -> Shape:
-        """That of the block in which each strip is a matrix."""
+        """The shape of the block in which each strip is a matrix."""
         batch, n, m = self.block
-        sides = (self._width, m) if n <= m else (n, self._width)
+        sides = (self.width, m) if n <= m else (n, self.width)
         return batch * self.count, *sides
+
+    @property
+    def cuts_inputs(self) -> bool:
+        return self.block[1] <= self.block[2]
 
     def cut(self, x: Tensor) -> Tensor:
         if self.count == 1:
             return x
         batch, n, m = self.block
-        if missing := self.count * self._width - min(n, m):
+        if missing := self.count * self.width - min(n, m):
             sides = [(0, missing), (0, 0)] if n <= m else [(0, 0), (0, missing)]
             x = ops.pad(x, [(0, 0), *sides])
         if n > m:
-            x = _swapped(ops.reshape(x, (batch, n, self.count, self._width)))
+            x = _swapped(ops.reshape(x, (batch, n, self.count, self.width)))
         return ops.reshape(x, self.shape)
 
     def join(self, x: Tensor) -> Tensor:
@@ -51,19 +55,20 @@ class Strips:
         if self.count == 1:
             return x
         batch, n, m = self.block
-        lines = self.count * self._width
+        padded = self.count * self.width
         if n <= m:
-            return ops.reshape(x, (batch, lines, m))[:, :n]
-        x = _swapped(ops.reshape(x, (batch, self.count, n, self._width)))
-        return ops.reshape(x, (batch, n, lines))[:, :, :m]
+            return ops.reshape(x, (batch, padded, m))[:, :n]
+        x = _swapped(ops.reshape(x, (batch, self.count, n, self.width)))
+        return ops.reshape(x, (batch, n, padded))[:, :, :m]
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
+        """How many rows or columns of the shorter side each strip has."""
         return -(-min(self.block[1:]) // self.count)
 
 
 def strips_of(parameter: Parameter, weights: int = 1) -> list[Strips]:
-    """One for each block, when that many such weights lie end to end."""
+    """How each block is cut, if `weights` such weights are stacked."""
     rule, found = as_type(OrthogonalRule, parameter.rule), []
     for batch, n, m in parameter.view.blocks:
         is_cut = rule.uses_strips(parameter.view)

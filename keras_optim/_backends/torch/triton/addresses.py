@@ -43,7 +43,7 @@ class Addresses:
         self._places: list[int] | None = None
 
     def add(self, parameters: Sequence[Parameter]) -> None:
-        """Has the tensors of these weights looked up from now on."""
+        """Keeps the addresses of these weights in the tables from now on."""
         self.parameters |= {p.index: p for p in parameters}
         self._places = None
 

@@ -23,7 +23,8 @@ class Extent(enum.IntEnum):
     WEIGHT = 0
     ROW = 1
     ENTRY = 2
-    COLUMN = 3  # Only an entry's place within its row is of this kind.
+    # The only value of this extent is the index of an entry's column.
+    COLUMN = 3
 
 
 class Extents:
@@ -78,7 +79,7 @@ class Extents:
         return Extent.ENTRY
 
     def of_shape(self, shape: Shape) -> Extent:
-        """That of a tensor that is kept beside the weight."""
+        """The extent of a stored tensor of this shape."""
         if shape == self.shape:
             return Extent.ENTRY
         if math.prod(shape) == 1:

@@ -15,6 +15,7 @@ from keras_optim._contracts.store import Store
 from keras_optim._state.parameter import Parameter
 from keras_optim._step.orthogonal.passes import Gains
 from keras_optim._step.orthogonal.passes import block_key
+from keras_optim._step.orthogonal.strips import strips_of
 from keras_optim._step.passes import Pass
 from keras_optim._step.paths import Unsuited
 from keras_optim._types import State
@@ -65,25 +66,40 @@ class GainsKernel(Stacked):
         ]
         _norms_for_squares(self.traced.module)
 
-    def of(self, store: Store, scalars: Scalars, blocks: State) -> list[Tensor]:
-        """The gains for `blocks`, with the strides of `layout`."""
+    def of(
+        self, store: Store, scalars: Scalars, stacks: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The gains of each piece, with the shapes and strides of `layout`.
+
+        Args:
+            store: Holds the state of `after`.
+            scalars: Those of the weights' bucket.
+            stacks: For each piece, its orthogonalised strips.
+        """
         count = len(self.parameters)
         if self.is_shared:
             results = self.traced.module(*self.traced.arguments({}, scalars))
-            return [x.contiguous().expand(count, -1, -1, -1) for x in results]
-        given = {key: x.flatten(0, 1) for key, x in blocks.items()}
-        results = self(store, {}, scalars, given)
-        return [
-            results[k].contiguous().unflatten(0, (count, -1)) for k in self.keys
-        ]
+            return self._expanded([x.contiguous() for x in results])
+        cuts = strips_of(self.parameters[0], count)
+        given = {
+            block_key(i): strips.join(x.flatten(0, 1))
+            for i, (strips, x) in enumerate(zip(cuts, stacks))
+        }
+        new = self(store, {}, scalars, given)
+        return self._expanded(
+            [new[k].contiguous().unflatten(0, (count, -1)) for k in self.keys]
+        )
 
     def layout(self) -> list[Tensor]:
-        count = len(self.parameters)
-        rows = 1 if self.is_shared else count
-        return [
-            torch.empty((rows, *shape), device="meta").expand(count, *shape)
-            for shape in self.shapes
-        ]
+        """Empty tensors that are laid out as the gains will be."""
+        first = () if self.is_shared else (len(self.parameters),)
+        return self._expanded(
+            [torch.empty((*first, *x), device="meta") for x in self.shapes]
+        )
+
+    def _expanded(self, gains: Sequence[Tensor]) -> list[Tensor]:
+        count, blocks = len(self.parameters), self.parameters[0].view.blocks
+        return [x.expand(count, *block) for x, block in zip(gains, blocks)]
 
     def run(
         self, stored: State, fields: State, scalars: Scalars, given: State

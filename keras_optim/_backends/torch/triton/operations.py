@@ -27,7 +27,8 @@ _FUNCTIONS = {
     "log": "tl.log({})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
     "sign": "tl.where({0} > 0, 1, tl.where({0} < 0, -1, 0))",
-    # Past 2^23, float32 holds integers alone, so the sum goes to the even.
+    # From 2^23 on, float32 holds only integers. So adding 2^23 and taking it
+    # away again rounds to the nearest, and ties to the even.
     "round": "tl.where(tl.abs({0}) < 8388608.0, tl.where({0} < 0, -1.0, "
     "1.0) * (tl.abs({0}) + 8388608.0 - 8388608.0), {0})",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",

@@ -2,7 +2,7 @@
 
 The first measures the direction, and with it the gradient. The second writes
 the state, and the normalised direction into a 16-bit stack. The third moves
-the weights. Strips are cut and normalised eagerly, from a float32 stack.
+the weights. A strip is a matrix of the stack like any other.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
+from keras_optim._backends.torch.triton import tiles
 from keras_optim._backends.torch.triton.addresses import Addresses
 from keras_optim._backends.torch.triton.gains import GainsKernel
 from keras_optim._backends.torch.triton.programs import Program
@@ -22,7 +23,6 @@ from keras_optim._contracts.kernel import Gradients
 from keras_optim._contracts.kernel import Scalars
 from keras_optim._contracts.rule import Rule
 from keras_optim._contracts.store import Store
-from keras_optim._contracts.view import MatrixView
 from keras_optim._linalg.norms import NEGLIGIBLE
 from keras_optim._state.bucket import by_view
 from keras_optim._state.parameter import Parameter
@@ -33,8 +33,8 @@ from keras_optim._step.orthogonal import stacks
 from keras_optim._step.orthogonal.passes import DIRECTION
 from keras_optim._step.orthogonal.passes import Before
 from keras_optim._step.orthogonal.passes import Finish
-from keras_optim._step.orthogonal.passes import block_key
 from keras_optim._step.orthogonal.path import OrthogonalKernel
+from keras_optim._step.orthogonal.strips import strips_of
 from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Unsuited
 from keras_optim._step.update import Update
@@ -42,7 +42,6 @@ from keras_optim._types import State
 from keras_optim._types import Tensor
 
 _FACTOR, _BLOCKS, _GAIN = "operand.factor", "operand.blocks", "operand.gain"
-_MAX_PIECES = 8
 # Tensor cores and the copy engine want rows of whole 16-byte words.
 _ALIGNMENT = 8
 
@@ -51,7 +50,6 @@ _ALIGNMENT = 8
 class _Part:
     """The weights of one view, and their programs."""
 
-    view: MatrixView
     measure: Program
     before: Program
     gains: GainsKernel
@@ -77,16 +75,9 @@ class TableOrthogonalKernel(TableKernel):
         parts = by_view(eager.parameters)
         if type(update.parameter.rule).project is not Rule.project:
             raise Unsuited("`project` may need the state that `after` made.")
-        if (
-            self.dtype is torch.float64
-            or len(parts[0][0].view.blocks) > _MAX_PIECES
-        ):
-            raise Unsuited("It iterates in float64, or has too many splits.")
         self.views = [part[0].view for part in parts]
-        self.stacks = stacks.lay_out(parts, eager.path.pads, whole=True)
-        self.in_strips = stacks.lay_out(parts, eager.path.pads)
-        self.is_cut = self.in_strips != self.stacks
-        self.dtype = torch.float32 if self.is_cut else self.dtype
+        self.counts = list(map(len, parts))
+        self.stacks = stacks.lay_out(parts, eager.path.pads)
         blocks = self._blocks(self._allocate(torch.device("meta")))
         self.parts = [
             self._compile(update.of(part[0]), part, own)
@@ -103,7 +94,7 @@ class TableOrthogonalKernel(TableKernel):
     def first_pass(
         self, store: Store, gradients: Gradients, scalars: Scalars
     ) -> list[list[State]]:
-        """The sums of squares of each part's directions and gradients."""
+        """For each part, the sums of squares of directions and gradients."""
         return [
             table.run(part.measure, store, gradients, scalars)
             for table, part in zip(self.tables, self.parts)
@@ -120,47 +111,38 @@ class TableOrthogonalKernel(TableKernel):
         for table, part, own, blocks in zip(
             self.tables, self.parts, sums, self._blocks(done)
         ):
-            view, factors = part.view, [_factor(x[DIRECTION]) for x in own]
-            operands = {
-                _FACTOR: _pieces(view, factors),
-                DIRECTION: _pieces(view, blocks),
-            }
+            factors = [_factors(x[DIRECTION], y) for x, y in zip(own, blocks)]
+            operands = {_FACTOR: factors, DIRECTION: blocks}
             table.run(part.before, store, gradients, scalars, operands)
         del blocks, operands
         self._orthogonalize(done)
         for table, part, blocks in zip(
             self.tables, self.parts, self._blocks(done)
         ):
-            given = {block_key(i): x for i, x in enumerate(blocks)}
-            gains = part.gains.of(store, scalars, given)
-            operands = {
-                _BLOCKS: _pieces(part.view, blocks),
-                _GAIN: _pieces(part.view, gains),
-            }
+            gains = part.gains.of(store, scalars, blocks)
+            operands = {_BLOCKS: blocks, _GAIN: gains}
             table.run(part.after, store, gradients, scalars, operands)
         return {}
 
     def _orthogonalize(self, done: list[Tensor]) -> None:
-        """Replaces each stack, or its values. The strides stay as they are."""
-        eager = self.stacked
-        for k, stack in enumerate(self.in_strips):
-            if self.is_cut:
-                blocks = self._blocks(done)
-                own = [blocks[i][j].flatten(0, 1) for i, j in stack.members]
-                x = eager.orthogonalize(stack.gather(own, eager.path.normalize))
-                torch._foreach_copy_(own, stack.scatter(x))
-            else:
-                x = eager.orthogonalize(done[k])
-                fits = (x.stride(), x.dtype) == (done[k].stride(), self.dtype)
-                done[k] = x if fits else done[k].copy_(x)
+        """Orthogonalises the stacks of `done`, and keeps their strides."""
+        for k in range(len(done)):
+            x = self.stacked.orthogonalize(done[k])
+            fits = (x.stride(), x.dtype) == (done[k].stride(), self.dtype)
+            done[k] = x if fits else done[k].copy_(x)
 
     def _allocate(self, device: torch.device) -> list[Tensor]:
-        """Wide stacks, each in memory as its first weight is."""
+        """Allocates the stacks, with no more rows than columns.
+
+        A stack is transposed in memory if its first weight is, so that the
+        kernels read and write both in the same order.
+        """
         allocated = []
         for stack in self.stacks:
             count, *sides = stack.shape
             n, m = (side + -side % _ALIGNMENT for side in sides)
             is_padded = any(sorted(x[1:]) != [n, m] for x in stack.blocks)
+            is_padded |= any(min(x.block[1:]) % x.count for x in stack.strips)
             make: Callable[..., Tensor] = (
                 torch.zeros if is_padded else torch.empty
             )
@@ -175,14 +157,15 @@ class TableOrthogonalKernel(TableKernel):
         return allocated
 
     def _blocks(self, allocated: Sequence[Tensor]) -> list[list[Tensor]]:
-        """For each part and piece, a view of shape `(weights, *block)`."""
+        """For each part and piece, a view of `(weights, strips, *sides)`."""
         found = {}
         for stack, x in zip(self.stacks, allocated):
             shares = x.split([block[0] for block in stack.blocks])
-            for (i, j), share in zip(stack.members, shares):
-                batch, n, m = self.views[i].blocks[j]
+            for (i, j), share, (_, n, m) in zip(
+                stack.members, shares, stack.blocks
+            ):
                 block = share[:, :m, :n].mT if n > m else share[:, :n, :m]
-                found[i, j] = block.unflatten(0, (-1, batch))
+                found[i, j] = block.unflatten(0, (self.counts[i], -1))
         return [
             [found[i, j] for j in range(len(view.blocks))]
             for i, view in enumerate(self.views)
@@ -205,23 +188,22 @@ class TableOrthogonalKernel(TableKernel):
 
         def normalized(stored: State, gradient: Gradient, s: Scalars) -> State:
             new = before.unsplit(stored, gradient, s)
-            factor = 1.0 if self.is_cut else stored[_FACTOR]
-            return new | {DIRECTION: new[DIRECTION] * factor}
+            return new | {DIRECTION: new[DIRECTION] * stored[_FACTOR]}
 
         def moved(stored: State, gradient: Gradient, s: Scalars) -> State:
             step = stored[_BLOCKS] * stored[_GAIN]
             return finish.stepped(stored, step, {}, s)[0]
 
         gains = GainsKernel(finish, weights, self.dtype, device)
-        factors = [_factor(x.new_empty(x.shape[:2])) for x in blocks]
-        first = {
-            _FACTOR: _pieces(view, factors),
-            DIRECTION: _pieces(view, blocks),
-        }
-        last = {_BLOCKS: first[DIRECTION], _GAIN: _pieces(view, gains.layout())}
+        factors = [_factors(x.new_empty(x.shape[:2]), x) for x in blocks]
+        first = {_FACTOR: factors, DIRECTION: blocks}
+        last = {_BLOCKS: blocks, _GAIN: gains.layout()}
+        pieces = [
+            tiles.Matrices(view, i, strips)
+            for i, strips in enumerate(strips_of(parameter))
+        ]
         return _Part(
-            view,
-            prove(Program(measured, before, device, measured=view)),
+            prove(Program(measured, before, device, measured=pieces)),
             prove(Program(normalized, before, device, first)),
             gains,
             prove(Program(moved, finish, device, last)),
@@ -229,7 +211,7 @@ class TableOrthogonalKernel(TableKernel):
 
 
 class _FirstPass(TableKernel):
-    """Takes the gradients' norms, and leaves the directions' with `update`."""
+    """Takes the gradients' norms, and keeps the directions' for `update`."""
 
     def __init__(
         self,
@@ -251,20 +233,10 @@ class _FirstPass(TableKernel):
         )
 
 
-def _factor(squares: Tensor) -> Tensor:
-    """What normalises each matrix, from its sum of squares in float64."""
-    return squares.clamp_min(NEGLIGIBLE**2).rsqrt().float()[..., None, None]
-
-
-def _pieces(view: MatrixView, blocks: Sequence[Tensor]) -> list[Tensor]:
-    """Blocks of all weights, or their broadcasts, with the weight's axes."""
-    back = [1 + view.order.index(axis) for axis in range(len(view.shape))]
-    return [
-        x.expand(-1, *block)
-        .view(len(x), *(piece[axis] for axis in view.order))
-        .permute(0, *back)
-        for x, block, piece in zip(blocks, view.blocks, view.pieces)
-    ]
+def _factors(squares: Tensor, like: Tensor) -> Tensor:
+    """What normalises each matrix of `like`, from its sum of squares."""
+    factors = squares.clamp_min(NEGLIGIBLE**2).rsqrt().float()
+    return factors[..., None, None].expand(like.shape)
 
 
 def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:

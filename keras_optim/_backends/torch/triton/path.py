@@ -12,6 +12,7 @@ from keras_optim._backends.torch import on_device
 from keras_optim._backends.torch.sizes import Sizes
 from keras_optim._backends.torch.store import TorchStore
 from keras_optim._backends.torch.triton import proofs
+from keras_optim._backends.torch.triton import tiles
 from keras_optim._backends.torch.triton.addresses import Addresses
 from keras_optim._backends.torch.triton.orthogonal import TableOrthogonalKernel
 from keras_optim._backends.torch.triton.programs import Program
@@ -33,16 +34,14 @@ from keras_optim._step.paths import Bind
 from keras_optim._step.paths import Kernels
 from keras_optim._step.paths import Path
 from keras_optim._step.paths import Unsuited
-from keras_optim._step.update import Update
 
-_MAX_TABLE_LENGTH = 2**16 - 1  # That of a grid's second axis.
-# These rules sum over columns, or decompose matrices. The manual lists them.
-_WITHOUT_KERNEL = ("adafactor", "soap", "soap_muon")
+_MAX_TABLE_LENGTH = 2**16 - 1  # CUDA's limit on the second axis of a grid.
+_MAX_SPLITS = 8  # Each split adds a masked load or store to a kernel.
 _Made = TypeVar("_Made")
 
 
 class Triton(Path):
-    """Serves large weights. If one has to do without, the user is told why."""
+    """Serves large weights, and warns if one of them has to do without."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(kernels)
@@ -58,11 +57,6 @@ class Triton(Path):
         self, pass_: Pass, weights: Sequence[Parameter], fallback: Bind
     ) -> list[Kernel]:
         large = list(filter(self.sizes.suit_triton, weights))
-        if (
-            isinstance(pass_, Update)
-            and pass_.parameter.rule.family in _WITHOUT_KERNEL
-        ):
-            return []
         if is_orthogonal(pass_):
             return [
                 self._orthogonal(k, fallback) or k
@@ -95,22 +89,30 @@ class Triton(Path):
         del copies
 
     def _orthogonal(self, eager: Kernel, fallback: Bind) -> Kernel | None:
-        def make() -> Kernel:
-            assert isinstance(eager, OrthogonalKernel)
-            if self.kernels.registered.orthogonalize is not None:
-                raise Unsuited("A registered function orthogonalises it.")
-            if len(eager.parameters) > _MAX_TABLE_LENGTH:
-                raise Unsuited("Too many weights have its shape.")
-            return TableOrthogonalKernel(eager, self.addresses, fallback)
-
-        return self._attempt(eager.parameters[0], make)
+        assert isinstance(eager, OrthogonalKernel)
+        parameter = eager.parameters[0]
+        if self.kernels.registered.orthogonalize is not None:
+            obstacle = "A registered function orthogonalises it."
+        elif len(eager.parameters) > _MAX_TABLE_LENGTH:
+            obstacle = "Too many weights have its shape."
+        elif len(parameter.view.splits) > _MAX_SPLITS:
+            obstacle = f"It has more than {_MAX_SPLITS} splits."
+        elif eager.dtype == "float64":
+            obstacle = "It is orthogonalised in float64."
+        else:
+            return self._attempt(
+                parameter,
+                lambda: TableOrthogonalKernel(eager, self.addresses, fallback),
+            )
+        self._announce(parameter, obstacle)
+        return None
 
     def _program(self, pass_: Pass) -> Program | None:
         parameter = pass_.parameter
         key = (pass_.kind, parameter.view, rates_of(parameter))
         if key not in self._programs:
-            is_measure = isinstance(pass_, Measure)
-            measured = MatrixView(parameter.shape) if is_measure else None
+            whole = tiles.Matrices(MatrixView(parameter.shape), 0, None)
+            measured = [whole] if isinstance(pass_, Measure) else []
             device = self.addresses.device
             self._programs[key] = self._attempt(
                 parameter,
@@ -123,21 +125,30 @@ class Triton(Path):
     def _attempt(
         self, parameter: Parameter, make: Callable[[], _Made]
     ) -> _Made | None:
-        device = self.addresses.device
+        """Returns `make()`, or None if `parameter` can have no kernel."""
+        if obstacle := self._obstacle(parameter):
+            self._announce(parameter, obstacle)
+            return None
         try:
-            if parameter.compute_dtype != "float32":
-                raise Unsuited(f"It is {parameter.dtype}.")
-            if parameter.constraint is not None:
-                raise Unsuited("It has a constraint.")
-            if parameter.weight.value.device != device:
-                raise Unsuited(
-                    f"It is not on {device}, as the first weight is."
-                )
-            with on_device.current(device):
+            with on_device.current(self.addresses.device):
                 return self.kernels.attempt("Triton", make)
         except Unsuited as reason:
-            self._announce(parameter, str(reason))
+            # The rule's arithmetic is beyond the generator. Only its author can
+            # change that, so the package's own rules give no warning.
+            if parameter.has_custom_rule:
+                self._announce(parameter, str(reason))
             return None
+
+    def _obstacle(self, parameter: Parameter) -> str | None:
+        """What keeps a weight from having a kernel, whatever its rule."""
+        device = self.addresses.device
+        if parameter.compute_dtype != "float32":
+            return f"It is {parameter.dtype}."
+        if parameter.constraint is not None:
+            return "It has a constraint."
+        if parameter.weight.value.device != device:
+            return f"It is not on {device}, as the first weight is."
+        return None
 
     def _announce(self, parameter: Parameter, reason: str) -> None:
         """Warns once for each reason."""

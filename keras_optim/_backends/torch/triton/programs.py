@@ -15,14 +15,13 @@ from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch.triton import source
 from keras_optim._backends.torch.triton import tiles
 from keras_optim._contracts.kernel import Scalars
-from keras_optim._contracts.view import MatrixView
 from keras_optim._step.kernels import Function
 from keras_optim._step.passes import Pass
 from keras_optim._types import State
 from keras_optim._types import Tensor
 
 Operands = Mapping[str, Sequence[Tensor]]
-"""See `source.Source`."""
+"""Stacks that a program reads or writes by name. See `source.Source`."""
 
 OPTIONS = {"enable_fp_fusion": True}
 """From Triton 3.10 on, multiply-adds are fused only on request."""
@@ -39,7 +38,7 @@ class Program:
         device: Where they are.
         operands: Further inputs and results. Only their strides are kept.
         measured: If given, the results are not written. Their squares are
-            added up for each matrix of this view.
+            added up for each matrix or strip of these pieces.
     """
 
     def __init__(
@@ -48,7 +47,7 @@ class Program:
         pass_: Pass,
         device: torch.device,
         operands: Operands | None = None,
-        measured: MatrixView | None = None,
+        measured: Sequence[tiles.Matrices] = (),
     ) -> None:
         self.pass_, self.device, self.measured = pass_, device, measured
         self.operands, view = dict(operands or {}), pass_.parameter.view
@@ -74,9 +73,9 @@ class Program:
         Args:
             tensors: The tables of addresses by key, `source.INDICES` into
                 them, `source.GATE`, and each weight's factor of clipping.
-            scalars: The bucket's.
+            scalars: Those that the weights share.
             operands: With the strides that the program was made for.
-            size: That of a weight, if it has fewer rows than were traced.
+            size: A weight's size, if it has fewer rows than were traced.
 
         Returns:
             If it measures: for each piece, float64 sums by weight and matrix.
@@ -112,7 +111,9 @@ class Program:
         key = (value, torch.bool if spec is None else spec.dtype)
         if key not in self._constants:
             tensor = tracing.as_tensor(*key, self.device)
-            if on_device.is_capturing():  # Only a replay would fill it.
+            # During a capture the tensor is not filled yet, so it cannot be
+            # cached.
+            if on_device.is_capturing():
                 return tensor
             self._constants[key] = tensor
         return self._constants[key]

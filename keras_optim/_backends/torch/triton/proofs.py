@@ -1,4 +1,4 @@
-"""Each kernel proves itself on data of its own before it touches a weight."""
+"""Checks each kernel on random data before it may touch a weight."""
 
 from collections.abc import Callable
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ import torch
 from keras_optim._backends.torch import tracing
 from keras_optim._backends.torch.products import TorchProducts
 from keras_optim._backends.torch.triton import source
+from keras_optim._backends.torch.triton import tiles
 from keras_optim._backends.torch.triton import trials
 from keras_optim._backends.torch.triton.programs import Program
+from keras_optim._contracts.view import MatrixView
 from keras_optim._linalg.newton_schulz import WrongResult
 from keras_optim._state.formats import decode_weight
 from keras_optim._state.keys import REMAINDER
@@ -30,7 +32,9 @@ def prove(program: Program) -> Program:
         for name, pieces in program.operands.items()
     }
     gradient, scalars = trials.arguments(program.pass_, stored)
-    given = {name: _joined(x).float() for name, x in operands.items()}
+    given = {
+        name: _joined(parameter.view, x).float() for name, x in operands.items()
+    }
     expected = program.function(stored | given, gradient, scalars)
     expected = {key: x.clone() for key, x in expected.items()}
 
@@ -43,17 +47,22 @@ def prove(program: Program) -> Program:
     tensors[source.INDICES] = torch.ones(1, dtype=torch.int32, device=device)
     tensors[source.GATE] = torch.ones((), dtype=torch.bool, device=device)
     measures = program(tensors, scalars, operands, size)
-    if view := program.measured:
+    if program.measured:
         for key, x in expected.items():
-            blocks = view.split(x) if view.input_axes else [x.reshape(1, 1, -1)]
-            for sums, block in zip(measures, blocks, strict=True):
-                trials.compare(
-                    key, sums[key][0], block.double().square().sum((1, 2))
-                )
+            for sums, own in zip(measures, program.measured, strict=True):
+                block = x.reshape(1, 1, -1)
+                if own.view.input_axes:
+                    block = own.strips.cut(own.view.split(x)[own.piece])
+                squares = block.double().square().sum((1, 2))
+                trials.compare(key, sums[key][0], squares)
     else:
-        actual = stored | {name: _joined(x) for name, x in operands.items()}
+        actual = stored | {
+            name: _joined(parameter.view, x) for name, x in operands.items()
+        }
         for side in (actual, expected) if REMAINDER in expected else ():
-            side[REMAINDER] = decode_weight(side)  # Its unit is the weight's.
+            # A remainder's unit depends on its weight, so their sums are
+            # compared.
+            side[REMAINDER] = decode_weight(side)
         for key, x in expected.items():
             trials.compare(key, actual[key], x)
     return program
@@ -92,5 +101,11 @@ def _strided_like(pieces: Tensor, random: torch.Generator) -> Tensor:
     return values.to(pieces.dtype).as_strided(shape, strides)
 
 
-def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    return torch.cat([piece[0] for piece in pieces], -1)
+def _joined(view: MatrixView, pieces: Sequence[Tensor]) -> Tensor:
+    """The first weight's part of an operand, in the shape of the weight."""
+    return view.join(
+        [
+            tiles.strips_in(block, x).join(x[0])
+            for block, x in zip(view.blocks, pieces)
+        ]
+    )

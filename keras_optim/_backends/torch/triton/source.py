@@ -1,8 +1,8 @@
 """Writes a traced pass as Triton kernels. Each serves all weights of a shape.
 
-A program works on one tile of one weight. What needs a sum over the whole
-weight takes a launch of its own first, and so does, last, the writing of a
-number that other programs still read.
+Each program of a launch works on one tile of one weight. A reduction over a
+whole weight therefore takes an earlier launch of its own. Scalar state is
+written by a last launch, since every program has to read its old value.
 """
 
 import dataclasses
@@ -56,8 +56,9 @@ class Source:
         traced: The function.
         view: That of the weight.
         specs: Of the tensors that are found through tables of addresses.
-        operands: Tensors of the weight's shape that lie in other ones: for
-            each piece of `view`, a tensor with the pieces of all weights.
+        operands: Inputs and results that the function sees in the weight's
+            shape, but that are stored as stacks of matrices. Each has a tensor
+            of `(weights, strips, rows, columns)` for each piece of `view`.
     """
 
     def __init__(
@@ -96,15 +97,12 @@ class Source:
             if results
         ]
 
-    def measuring(self, view: MatrixView) -> list[Stage]:
-        """For each piece of `view`, each result's squares, matrix by matrix."""
+    def measuring(self, pieces: Sequence[tiles.Matrices]) -> list[Stage]:
+        """One stage for each piece, which sums the squares of each result."""
         if any(map(extents.is_reduction, self.nodes)):
             raise Unsuited("What is measured has a reduction of its own.")
         targets = list(self.results.values())
-        return [
-            _Writer(self, set(), targets, {}).measuring(tiles.Matrices(view, i))
-            for i in range(len(view.splits) or 1)
-        ]
+        return [_Writer(self, set(), targets, {}).measuring(x) for x in pieces]
 
     def reduces(self, node: Any, extent: Extent) -> bool:
         return extents.is_reduction(node) and self.extents.of[node] is extent
@@ -159,7 +157,8 @@ class _Writer:
         rest = {k: x for k, x in self.stored.items() if k not in entries}
         if rest:
             self._work_out(rest.values())
-            # Several threads read what one of them is about to write.
+            # All threads must have read a row's old value before one of them
+            # overwrites it.
             self._say("tl.debug_barrier()")
             self._store(rest)
         return self._stage([])
@@ -296,9 +295,7 @@ class _Writer:
         source = self.source
         if name in source.operands:
             return [
-                tiles.in_piece(
-                    self._argument((name, i)), source.view, i, x.stride()
-                )
+                tiles.in_piece(self._argument((name, i)), source.view, i, x)
                 for i, x in enumerate(source.operands[name])
             ]
         dtype = operations.type_name(source.specs[name].dtype)

@@ -1,4 +1,4 @@
-"""A batched product whose result is symmetric: one triangle is computed."""
+"""A Triton kernel for symmetric products, which computes one triangle."""
 
 import torch
 import triton
@@ -81,8 +81,8 @@ def kernel(  # type: ignore[no-untyped-def]
     if i == j:
         rows, columns = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
         tile = (total + tl.where(rows == columns, shift, 0.0)).to(DTYPE)
-        # The next product reads this transposed. Were it not symmetric to the
-        # bit, the iteration would be ten times less accurate.
+        # The next product reads this result transposed. Unless the result is
+        # symmetric to the bit, the iteration is ten times less accurate.
         tile = tl.where(rows >= columns, tile, tile.T)
         _store(out, tile, matrix, i, j, side, TILE, BY_DESCRIPTOR)
     else:

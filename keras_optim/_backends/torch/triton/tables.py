@@ -72,7 +72,7 @@ class TableKernel(Kernel):
             pass_, [p for table in tables for p in table.parameters]
         )
         self.tables, self.eager = tables, eager
-        # A user's rule has been traced, so none of its code runs any more.
+        # A user's rule has been traced, so a replay skips none of their Python.
         self.reads_gradients, self.is_replayable = False, True
 
     def __call__(

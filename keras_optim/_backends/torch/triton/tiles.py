@@ -10,7 +10,9 @@ import math
 from collections.abc import Sequence
 
 from keras_optim._contracts.view import MatrixView
+from keras_optim._step.orthogonal.strips import Strips
 from keras_optim._types import Shape
+from keras_optim._types import Tensor
 
 FLAT_TILE, FLAT_WARPS = 2048, 8
 ROW_TILE, ROW_ENTRIES_PER_THREAD, LONGEST_ROW = 1024, 8, 8192
@@ -40,7 +42,7 @@ class Tiling:
         return -(-size // self.tile[0])
 
     def outer(self, has_places: bool) -> list[str]:
-        """The lines that a program runs once."""
+        """The statements that a program runs once."""
         (tile,) = self.tile
         return [
             f"at = {self._program} * {tile} + tl.arange(0, {tile})",
@@ -49,7 +51,7 @@ class Tiling:
         ]
 
     def inner(self) -> list[str]:
-        """The lines that it runs for each tile."""
+        """The statements that a program runs for each tile."""
         return []
 
     @property
@@ -69,7 +71,7 @@ class Tiling:
 
 
 class One(Tiling):
-    """One program for a weight, which touches none of its entries."""
+    """One program for each weight, for a stage that writes only scalars."""
 
     @property
     def warps(self) -> int:
@@ -83,7 +85,7 @@ class One(Tiling):
 
 
 class Rows(Tiling):
-    """Whole rows for each program. It goes along long ones in a loop."""
+    """Gives each program whole rows. A program loops along a long row."""
 
     @property
     def tile(self) -> Shape:
@@ -123,18 +125,23 @@ class Rows(Tiling):
 
 
 class Matrices(Tiling):
-    """Tiles that each lie within one matrix of one piece of a view."""
+    """Tiles that each lie within one strip of one piece of a view.
 
-    def __init__(self, view: MatrixView, piece: int) -> None:
+    Args:
+        view: The weight's. Without input axes, the weight is one matrix.
+        piece: The place of the piece among the view's splits.
+        strips: How the matrices of that piece are cut, if they are.
+    """
+
+    def __init__(
+        self, view: MatrixView, piece: int, strips: Strips | None
+    ) -> None:
         super().__init__(view.shape)
-        sizes = view.splits or view.shape[-1:]
-        own = (*view.shape[:-1], sizes[piece])
-        strides = [math.prod(view.shape[a + 1 :]) for a in range(len(own))]
-        axes = list(enumerate(zip(own, strides)))
-        self.start = sum(sizes[:piece])
-        self.batch = [x for a, x in axes if a in view.batch_axes]
-        self.within = [x for a, x in axes if a not in view.batch_axes]
-        self.is_whole = not (view.splits or view.batch_axes)
+        self.view, self.piece = view, piece
+        self.strips = strips or Strips((1, 1, view.size))
+        self.count, *sides = self.strips.shape
+        self._size = math.prod(sides)
+        self._is_whole = self.count == 1 and not view.splits
 
     @property
     def tile(self) -> Shape:
@@ -144,30 +151,42 @@ class Matrices(Tiling):
     def warps(self) -> int:
         return MEASURED_WARPS
 
-    @property
-    def count(self) -> int:
-        return math.prod(size for size, _ in self.batch)
-
     def programs(self, size: int) -> int:
-        size = size if self.is_whole else self._size
+        size = size if self._is_whole else self._size
         return self.count * super().programs(size)
 
     def outer(self, has_places: bool) -> list[str]:
-        if self.is_whole:
+        if self._is_whole:
             return super().outer(has_places)
+        view, strips = self.view, self.strips
         (tile,), each = self.tile, super().programs(self._size)
+        (_, fan_in, fan_out), (_, height, width) = strips.block, strips.shape
+        # Neighbouring places have to be neighbours in memory.
+        i, j = f"place // {width}", f"place % {width}"
+        if len(view.shape) - 1 in view.input_axes:
+            i, j = f"place % {height}", f"place // {height}"
+        if strips.cuts_inputs:
+            i += f" + strip % {strips.count} * {height}"
+        else:
+            j += f" + strip % {strips.count} * {width}"
+        sizes = view.pieces[self.piece]
+        strides = [math.prod(view.shape[a + 1 :]) for a in range(len(sizes))]
+        terms = [
+            offset(index, [(sizes[a], strides[a]) for a in axes])
+            for index, axes in zip(("matrix", "i", "j"), _roles(view))
+        ]
+        is_inside = [f"(place < {self._size})"]
+        if strips.count * strips.width > min(fan_in, fan_out):
+            is_inside += [f"(i < {fan_in})", f"(j < {fan_out})"]
+        start = f"{sum(view.splits[: self.piece])} + 0 * place"
         return [
-            f"matrix = {self._program} // {each}",
+            f"strip = {self._program} // {each}",
             f"place = {self._program} % {each} * {tile} + tl.arange(0, {tile})",
-            f"inside = place < {self._size}",
-            f"at = {self.start} + {offset('matrix', self.batch) or 0}"
-            f" + {offset('place', self.within) or '0 * place'}",
+            f"matrix, i, j = strip // {strips.count}, {i}, {j}",
+            f"inside = {' & '.join(is_inside)}",
+            f"at = {' + '.join([start, *filter(None, terms)])}",
             *self._places(has_places),
         ]
-
-    @property
-    def _size(self) -> int:
-        return math.prod(size for size, _ in self.within)
 
 
 def choose(shape: Shape, owns_rows: bool, is_one: bool) -> Tiling:
@@ -175,24 +194,54 @@ def choose(shape: Shape, owns_rows: bool, is_one: bool) -> Tiling:
 
 
 def in_piece(
-    pointer: str, view: MatrixView, piece: int, strides: Sequence[int]
+    pointer: str, view: MatrixView, piece: int, operand: Tensor
 ) -> tuple[str, str, str]:
-    """Where entries lie in a strided stack of one piece of every weight.
+    """Finds the entries of a tile in one piece of an operand.
 
-    Returns their addresses, the mask for those, and which entries are the
-    piece's. Where all have one address, it is a scalar and has no mask.
+    Returns:
+        Their addresses, the mask for those, and which entries are the piece's.
+        If they all have one address, it is a scalar and has no mask.
     """
+    strips = strips_in(view.blocks[piece], operand)
+    by_weight, by_strip, *by_side = operand.stride()
     start, last = sum(view.splits[:piece]), view.shape[-1]
-    within = offset("at", list(zip(view.shape, strides[1:])))
-    address = f"{pointer} + (slot * {strides[0]} - {start * strides[-1]})"
+
+    def position(by_role: Sequence[int]) -> str:
+        """An entry's offset, given the strides of matrix, input and output."""
+        strides, sizes = [0] * len(view.shape), view.pieces[piece]
+        for axes, stride in zip(_roles(view), by_role):
+            for k, axis in enumerate(axes):
+                inner = math.prod(sizes[a] for a in axes[k + 1 :])
+                strides[axis] = stride * inner * (sizes[axis] > 1)
+        within = offset("at", list(zip(view.shape, strides)))
+        return within and f"({within} - {start * strides[-1]})"
+
+    terms = [position([by_strip * strips.count, *by_side])]
+    if strips.count > 1:
+        # Each strip starts this much further on than the uncut side would.
+        gap = by_strip - strips.width * by_side[not strips.cuts_inputs]
+        index = position([0, 1, 0] if strips.cuts_inputs else [0, 0, 1])
+        terms.append(f"{index} // {strips.width} * {gap}" if gap else "")
     is_own, mask = "", "inside"
     if view.splits:
         end = start + view.splits[piece]
         is_own = f"(at % {last} >= {start}) & (at % {last} < {end})"
         mask = f"inside & {is_own}"
-    if not within:
+    address = f"{pointer} + slot * {by_weight}"
+    if not any(terms):
         return address, "", is_own
-    return f"{address} + ({within})", mask, is_own
+    return f"{address} + ({' + '.join(filter(None, terms))})", mask, is_own
+
+
+def strips_in(block: Shape, operand: Tensor) -> Strips:
+    """How `block` is cut in an operand of `(weights, strips, *sides)`."""
+    return Strips(block, operand.shape[1] // block[0])
+
+
+def _roles(view: MatrixView) -> list[tuple[int, ...]]:
+    """The weight's axes that count its matrices, inputs and outputs."""
+    first = len(view.batch_axes + view.input_axes)
+    return [view.batch_axes, view.input_axes, view.order[first:]]
 
 
 def offset(place: str, axes: Sequence[tuple[int, int]]) -> str:
