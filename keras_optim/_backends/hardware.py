@@ -6,7 +6,7 @@ import pathlib
 
 @functools.cache
 def cpu_product_dtype() -> str:
-    """bfloat16 is much faster with instructions for it, and slower without."""
+    """bfloat16 if the CPU has instructions for it. Emulation is slower."""
     try:
         flags = pathlib.Path("/proc/cpuinfo").read_text().split()
     except OSError:
@@ -17,6 +17,6 @@ def cpu_product_dtype() -> str:
 def gpu_product_dtype(compute_capability: float) -> str:
     """Tensor cores take float16, which is 8 times as accurate as bfloat16.
 
-    Its small range is no risk, as the matrices are normalised.
+    The small range of float16 is no risk, as the matrices are normalised.
     """
     return "float16" if compute_capability >= 7 else "float32"

@@ -5,7 +5,7 @@ from keras_optim._types import Tensor
 
 
 def once(x: Tensor) -> Tensor:
-    """`x`, worked out only once, however many results need it.
+    """Returns `x`, and has XLA compute it only once for all its uses.
 
     On a CPU, XLA has a loop for each result, and repeats shared work in each.
 

@@ -34,7 +34,8 @@ def rounded(x: Tensor, dtype: str, noise: Noise | None = None) -> Tensor:
 def split(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     """The nearest value of `dtype`, and the int16 remainder.
 
-    Ties go away from zero. Going to the even would need one remainder more.
+    Ties go away from zero. Ties to even would need one remainder more than an
+    int16 has.
     """
     position = _saturated(x, dtype)
     nearest = (position + _HALF) & _WHOLE
@@ -64,7 +65,7 @@ def _saturated(x: Tensor, dtype: str) -> Tensor:
 
 
 def _narrowed(x: Tensor, position: Tensor, dtype: str) -> Tensor:
-    """NaN has no position, and must not pass for a number."""
+    """The value at `position`, in `dtype`. A NaN in `x` stays NaN."""
     return cast(where(ops.isnan(x), x, _value(position, x, dtype)), dtype)
 
 

@@ -1,9 +1,11 @@
-"""One byte for a value that will be orthogonalised.
+"""A one-byte format for momentum that will be orthogonalised.
 
-That magnifies whatever is small in a matrix, rounding errors included, so what
-counts is their total. SFP spends most codes on tiny values, whose errors add
-little. Here code `c` stands for `c / (254 - abs(c))` times the largest
-magnitude under its scale: steps are even but for a factor of 4.
+Orthogonalisation magnifies whatever is small in a matrix, rounding errors
+included, so the total error counts. SFP spends most codes on tiny values, whose
+errors add little to it.
+
+Here code `c` stands for `c / (254 - abs(c))` times the largest magnitude under
+its scale. The gaps between codes differ by at most a factor of 4.
 """
 
 from keras import ops

@@ -21,22 +21,23 @@ SymmetricProduct: TypeAlias = Callable[
 ]
 """`Products.symmetric` without its `shift`."""
 
-# Rounding to float16 leaves a Gram matrix with eigenvalues down to about this
-# (Zhang, Amsel, Chen and Dao, 2026).
+# Rounding to float16 leaves a Gram matrix with negative eigenvalues down to
+# about this one (Zhang, Amsel, Chen and Dao, 2026).
 _SPURIOUS = -4e-4
-# The classic table's three steps amplify those 45 times, and are stable.
+# Three steps of the classic coefficients amplify such a direction 45 times, and
+# are still stable.
 _MAX_GROWTH = 48
 
 
 MIN_SYMMETRIC_SIDE = 512
-"""Below this, too few tiles lie off the diagonal for a triangle to gain."""
+"""The shortest side from which computing only one triangle is faster."""
 
 
 _BLOCK_ROWS = 4
 
 
 class WrongResult(Exception):
-    """A kernel does not compute what it stands for."""
+    """A kernel disagrees with the plain computation that it replaces."""
 
 
 def gains_from_symmetry(side: int, dtype: str) -> bool:
@@ -44,7 +45,7 @@ def gains_from_symmetry(side: int, dtype: str) -> bool:
 
 
 class Products:
-    """Products of stacks that round once. These are plain `keras.ops`.
+    """Batched matrix products in `keras.ops`, each rounded only once.
 
     Args:
         symmetric: A user's product for results that are symmetric.
@@ -92,7 +93,7 @@ class Products:
         return self.shifted(result, shift) if shift else result
 
     def gains_from_block_rows(self, x: Tensor) -> bool:
-        """A backend says yes only where that has been measured."""
+        """Whether `by_block_rows` has been measured to be faster for `x`."""
         return False
 
     def by_block_rows(
@@ -157,7 +158,8 @@ def fast(
     is_fine = products.on_tensor_cores and dtype == "float16"
     lasts = is_fine or dtype not in HALF_TYPES
     while rows:
-        # Two steps cost 8 m/n + 4 units of n^3, or 4 m/n + 10 in the Gram form.
+        # Two steps on an n × m matrix cost (8 m/n + 4) n³ multiplications, or
+        # (4 m/n + 10) n³ in the Gram form.
         length = 2 if m > 1.5 * n else 1
         if length == 2 and lasts and _growth(rows[:3]) <= _MAX_GROWTH:
             length = 3
@@ -183,10 +185,10 @@ def _gram_steps(
 ) -> Tensor:
     """Iterates on the small Gram matrix (Zhang, Amsel, Chen and Dao, 2026).
 
-    Rounding gives it negative eigenvalues that every step amplifies. Going
-    back to `x` after two steps is what keeps bfloat16 stable. float16 lasts
-    for three, unless they are steep. So does float32, which over five would
-    lose two digits.
+    Rounding gives that matrix negative eigenvalues, which every step amplifies,
+    so the caller restarts from `x` after a few steps. bfloat16 is stable for
+    two steps. float16 and float32 are stable for three, unless the coefficients
+    are steep. Five steps would cost float32 two digits.
     """
     r, q = products.symmetric(x), None
     for k, (a, b, c) in enumerate(rows, start=1):

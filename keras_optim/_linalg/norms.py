@@ -18,7 +18,8 @@ NEGLIGIBLE = 1e-20
 So momentum that only decays does not move a weight at full speed for ever.
 """
 
-# At one of these two scales, the squares that matter fit float32.
+# Whatever a tensor's size, the squares that matter to its norm fit float32 once
+# it is multiplied by one of these two factors.
 GROW, SHRINK = 2.0**24, 2.0**-78
 
 
@@ -33,7 +34,7 @@ def of_each(
     Args:
         tensors: Any number, of any shapes.
         dtype: The type of the result.
-        cond: Runs a second pass, only after an overflow.
+        cond: Branches like `ops.cond`. A second pass runs after an overflow.
         sum_squares: Takes the place of `_sum_squares`.
     """
 
@@ -51,7 +52,8 @@ def of_each(
 
 def total(each: Tensor) -> Tensor:
     """The norm of all tensors together, from the vector of their norms."""
-    peak = ops.max(each) + 1  # Any size will do at which squares fit.
+    # The divisor only has to keep the squares in range. The 1 keeps it above 0.
+    peak = ops.max(each) + 1
     ratios = each / peak
     norm = ops.sqrt(ops.sum(ratios * ratios)) * peak
     return ops.where(peak == math.inf, peak, norm)
@@ -88,7 +90,7 @@ def normalize(stack: Tensor) -> Tensor:
 
 
 def normalize_by_peak(stack: Tensor) -> Tensor:
-    """The same in one more pass, with no constants inside a sum."""
+    """As `normalize`, in one more pass but with no constants inside a sum."""
     peak = ops.max(ops.abs(stack), (1, 2), keepdims=True)
     stack = stack * (1 / clip(peak, NEGLIGIBLE, 1 / SHRINK))
     norm = ops.sqrt(ops.sum(stack * stack, (1, 2), keepdims=True))

@@ -1,4 +1,4 @@
-"""Keeps finite input from becoming values that are not."""
+"""Keeps gradients, schedules and the step counter within their ranges."""
 
 import math
 from collections.abc import Iterable
@@ -65,7 +65,7 @@ def are_finite(store: Store, scalars: Iterable[Scalar], dtype: str) -> Scalar:
 
 def rewound_calls(store: Store, plan: Plan) -> Tensor:
     """The count of calls, set back by whole periods before it would wrap."""
-    plan, calls = plan, store.read(plan.counters.iterations)
+    calls = store.read(plan.counters.iterations)
     is_full = store.scalar(calls) >= _INT32_MAX
     if is_full is False:
         return calls
@@ -76,7 +76,9 @@ def rewound_calls(store: Store, plan: Plan) -> Tensor:
         r.state_dtype or r.weight_rounding == "stochastic"
         for r in plan.recipes.values()
     ):
-        updates *= -(-_NOISE_CYCLE // updates)  # Rounding needs fresh noise.
+        # Stochastic rounding is seeded by the count, so a short period would
+        # repeat its noise.
+        updates *= -(-_NOISE_CYCLE // updates)
     micro_batches = plan.gradient_accumulation_steps or 1
     period = micro_batches * updates
     period = period if period <= _INT32_MAX else micro_batches

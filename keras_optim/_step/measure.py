@@ -20,7 +20,10 @@ MEASURED, NORMS = "result.measured", "result.norms"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Measure(Pass):
-    """Picks the tensor whose norm is wanted: here, the raw gradient."""
+    """Returns the tensor whose norm is wanted, which is the raw gradient.
+
+    Subclasses measure other tensors.
+    """
 
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars
@@ -34,7 +37,7 @@ class Measure(Pass):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MeasureSums(Measure):
-    """The sum over the micro-batches."""
+    """Measures the sum of the gradients over the micro-batches."""
 
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars
@@ -47,7 +50,7 @@ class MeasureSums(Measure):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MeasureDecayed(Measure):
-    """The scaled gradient plus its coupled decay."""
+    """Measures the scaled gradient plus its coupled decay."""
 
     def __call__(
         self, stored: State, gradient: Gradient, scalars: Scalars

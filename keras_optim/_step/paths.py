@@ -34,7 +34,7 @@ _Made = TypeVar("_Made")
 
 
 class Unsuited(Exception):
-    """A path does not cover this case. That is no fault: a later one does."""
+    """Raised where a path does not cover a case, so that a later one does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Plain(Path):
     def bind_sparse(
         self, pass_: Pass, weights: Sequence[Parameter]
     ) -> list[Kernel]:
-        """For gradients that list some rows. No other path takes those."""
+        """Binds for sparse gradients, which only the last path serves."""
         if isinstance(pass_, Measure):
             return [NormKernel(pass_, weights, self.norms)]
         return [PassKernel(pass_, [p]) for p in weights]
@@ -123,7 +123,7 @@ class Kernels:
 
     Attributes:
         primitives: Those of the active backend.
-        plan: The optimizer's.
+        plan: The optimizer's weights, state and options.
         make_paths: Returns the list, fastest first.
         device: `"cpu"`, `"gpu"`, or another kind.
         is_fast: Whether the optimizer uses the fast path.
@@ -176,9 +176,10 @@ class Kernels:
             yield
 
     def dtype_for(self, rule: OrthogonalRule, compute_dtype: str) -> str:
-        """The type to iterate in. Who asks for float64 weights means it.
+        """The type in which Newton-Schulz iterates.
 
-        A table that leaves no room for rounding cannot run in 16 bits.
+        Under "auto", float64 weights keep their precision. Coefficients that
+        would diverge after a small rounding error do not run in 16 bits.
         """
         if rule.dtype != "auto":
             return rule.dtype
@@ -189,10 +190,10 @@ class Kernels:
         return self.product_dtype
 
     def attempt(self, what: str, make: Callable[[], _Made]) -> _Made | None:
-        """`make()`, or None with a warning if `what` has ever failed.
+        """Returns `make()`, or None if `what` fails or has failed before.
 
-        Where the fast path is required, a failure raises. `Unsuited` is none,
-        and is left to the caller.
+        The first failure warns, or raises if the fast path is required.
+        `Unsuited` is not a failure, and is left to the caller.
         """
         if what in self._failed:
             return None

@@ -39,7 +39,10 @@ def own_copy(variable: Variable) -> Any:
 
 
 def mirror(variables: Sequence[Variable]) -> None:
-    """Outside a strategy only the first copies take a step. The rest follow."""
+    """Copies the first replica's values to the other replicas.
+
+    Outside a strategy, a step updates only the first copy of each variable.
+    """
     for first, *others in map(copies, variables):
         for copy in others:
             copy.assign(first.read_value())

@@ -99,8 +99,8 @@ class SharedStep:
         share = tf.cast(share, self.step.plan.dtype)
         if total >= self.replicas:
             return share
-        # With fewer matrices than replicas a gather would move mostly padding.
-        # Each then fills its place in a stack, and all are summed.
+        # With fewer matrices than replicas, a gather would move mostly padding.
+        # Each replica fills in its own matrix instead, and all are summed.
         return tf.where((tf.range(total) == replica)[:, None, None], share, 0)
 
     def _share_shape(self, shape: Shape) -> Shape:

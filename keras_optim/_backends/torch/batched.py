@@ -84,7 +84,7 @@ class Batched(Plain):
 def parts(
     kernels: Kernels, weights: Iterable[Parameter]
 ) -> list[list[Parameter]]:
-    """Cuts into the weights of one view that are worth stacking, or single."""
+    """Groups the small weights of each view. The others stand alone."""
     found = []
     for alike in by_view(weights):
         stacks = _is_small(kernels, alike[0]) and alike[0].constraint is None
@@ -186,7 +186,7 @@ class Joined(Stacked):
 
     @staticmethod
     def serves(pass_: Pass) -> bool:
-        """Nothing may depend on an entry's place, or on whose it is."""
+        """Whether the pass treats all entries of all weights alike."""
         parameter = pass_.parameter
         return (
             pass_.scope == "entry"
@@ -253,6 +253,7 @@ class Sliced(Single):
             new = store.unshared(pass_(stored, part, scalars), stored)
             for key in [key for key in new if stored[key].dim()]:
                 stored[key].copy_(store.gated(new.pop(key), stored[key]))
-        # Scalars are left, as every slice had to see their old values.
+        # Scalar state is written last, because every slice has to see its old
+        # value.
         weight.write(store, new)
         return {}

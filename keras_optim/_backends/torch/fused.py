@@ -58,8 +58,9 @@ class FusedAdamKernel(Kernel):
     """torch's fused AdamW, with our bias corrections folded into its inputs.
 
     Args:
-        update: The pass that it stands for.
-        chunks: The weights. Only scaled gradients are taken chunk by chunk.
+        update: The pass that this kernel replaces.
+        chunks: The weights. Gradients that have to be scaled are copied one
+            chunk at a time.
         eager: The pass itself, for tensors that the kernel cannot read.
     """
 
@@ -79,7 +80,8 @@ class FusedAdamKernel(Kernel):
         edges = itertools.accumulate(map(len, chunks), initial=0)
         self.chunks = [slice(*pair) for pair in itertools.pairwise(edges)]
         self.eager = eager
-        # The kernel corrects by beta ** step, which this turns off.
+        # torch's kernel corrects the bias by beta ** step, which is 0 at an
+        # infinite step. The rule's own correction is in the rate instead.
         self.step = torch.full((), math.inf, dtype=torch.float32, device="cpu")
 
     def __call__(

@@ -20,7 +20,8 @@ from keras_optim._step.call import Call
 from keras_optim._step.step import Step
 from keras_optim._types import Tensor
 
-# Gradients that no table serves are copied to where the graph reads them.
+# A graph reads gradients at fixed addresses. Those that no Triton kernel finds
+# through a table are copied there, up to this many values in all.
 _MAX_COPIED = 2**25
 # Libraries set themselves up in the first calls, which a graph cannot hold.
 _EAGER_CALLS = 2
@@ -59,7 +60,8 @@ class GraphedStep(EagerStep):
             super().run(store, call)  # The model and its optimizer have moved.
             return
         if on_device.is_capturing():
-            # The user's graph goes on using this step's tensors.
+            # The user's graph will go on using this step's tensors, so the step
+            # must stay alive.
             step.plan.retained.add(self)
         with (
             on_device.current(self.device),
@@ -92,7 +94,10 @@ class GraphedStep(EagerStep):
         )
 
     def _is_captured(self, store: TorchStore, call: Call) -> bool:
-        """Captures after the eager calls, and anew if a tensor moves."""
+        """Whether a graph is ready. It is captured after some eager calls.
+
+        A variable that moves to another address starts that count again.
+        """
         tensors = store.read_all(self.step.variables)
         places = list(map(torch.Tensor.data_ptr, tensors))
         if places != self.places:

@@ -31,7 +31,8 @@ from keras_optim._step.paths import Path
 from keras_optim._step.paths import Unsuited
 from keras_optim._types import State
 
-# Working a value out twice costs less than a temporary of the weight's size.
+# These stop Inductor from storing intermediate values. Computing a value twice
+# costs less than a temporary of the weight's size.
 _OPTIONS = {
     "realize_reads_threshold": 99,
     "realize_acc_reads_threshold": 99,
@@ -84,14 +85,16 @@ class CompiledPass:
 
     def __init__(self, pass_: Pass, block_dtype: torch.dtype) -> None:
         specs = tracing.specs_of(pass_)
-        if REMAINDER in specs:  # No loop with an int16 is vectorised.
+        # Inductor vectorises no loop that holds an int16.
+        if REMAINDER in specs:
             specs[REMAINDER] = specs[REMAINDER]._replace(dtype=torch.int32)
         if isinstance(pass_, After):
             for i, block in enumerate(pass_.parameter.view.blocks):
                 specs[block_key(i)] = tracing.Spec(block, block_dtype)
 
         def in_place(stored: State, gradient: Gradient, s: Scalars) -> State:
-            # A result may be one of the inputs. Inductor drops the copies.
+            # A result may be one of the inputs, which the writes below would
+            # change. Inductor drops the clones that are not needed.
             new = {k: x.clone() for k, x in pass_(stored, gradient, s).items()}
             for key in pass_.keys:
                 if key in new:
@@ -134,7 +137,7 @@ class InductorKernel(PassKernel):
         return dict(zip(traced.outputs, results))
 
     def _tensors(self, store: TorchStore, gradients: Gradients) -> State | None:
-        """The weight's own, if all are as the pass was compiled for."""
+        """The weight's tensors, or None if they do not fit the pass."""
         if store.is_sharded or store.gate is not None:
             return None
         (weight,) = self.parameters
@@ -159,11 +162,12 @@ def compiled(traced: tracing.Traced) -> Callable[..., Any]:
     """Compiles for exactly the traced shapes, types and strides."""
     from torch import _inductor
 
-    # Inductor tests for NaN entry by entry, and compares whole vectors.
+    # Inductor's `isnan` goes entry by entry, whereas `x != x` is vectorised.
     graph, aten = traced.module.graph, torch.ops.aten
     for node in graph.find_nodes(op="call_function", target=aten.isnan.default):
         node.target, node.args = aten.ne.Tensor, node.args * 2
-    for node in graph.nodes:  # See `CompiledPass`.
+    # `CompiledPass` takes the int16 remainder as int32.
+    for node in graph.nodes:
         if node.kwargs.get("dtype") is torch.int16:
             node.update_kwarg("dtype", torch.int32)
     traced.module.recompile()

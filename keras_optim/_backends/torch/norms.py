@@ -13,7 +13,9 @@ from keras_optim._linalg.norms import total
 from keras_optim._types import Tensor
 
 _SMALL = 2**16
-_POOL = 128  # Each norm is a tensor of its own, of half a kilobyte.
+# Norms are taken this many at a time, because each is a tensor of its own,
+# which takes half a kilobyte.
+_POOL = 128
 
 
 def of_each(tensors: Sequence[Tensor], dtype: str, device: str) -> Tensor:
@@ -25,7 +27,7 @@ def of_each(tensors: Sequence[Tensor], dtype: str, device: str) -> Tensor:
 
 
 def _without_float64(x: Tensor, dtype: str) -> Tensor:
-    """In pieces, as the plain norm takes temporaries of its tensor's size."""
+    """Takes the norm in pieces, to bound the size of its temporaries."""
     pieces = x.reshape(-1).split(sizes.EAGER_CHUNK)
 
     def select(flag: Tensor, if_true: Any, if_false: Any) -> Tensor:
@@ -35,7 +37,7 @@ def _without_float64(x: Tensor, dtype: str) -> Tensor:
 
 
 def _in_float64(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """No square overflows in float64, and the pass is bound by memory."""
+    """Sums in float64, where no square overflows. Memory bounds the speed."""
     norms = torch._foreach_norm(tensors, 2, dtype=torch.float64)
     return torch.stack(norms).to(dtype)
 

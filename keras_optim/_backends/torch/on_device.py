@@ -55,13 +55,18 @@ def full_precision() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(older)
         for switch, precision in zip(switches, before):
-            switch.fp32_precision = "none"  # It inherits, as it may have done.
+            # "none" inherits the global setting, which may be where the old
+            # value came from.
+            switch.fp32_precision = "none"
             if switch.fp32_precision != precision:
                 switch.fp32_precision = precision
 
 
 class DecompositionsOnCpu(TorchFunctionMode):
-    """For devices such as Apple's, on which torch lacks these operations."""
+    """Runs decompositions on the CPU, for devices such as Apple's.
+
+    torch lacks these operations on such devices.
+    """
 
     _NAMES = {
         f"linalg_{x}"
@@ -101,7 +106,10 @@ class NumbersOnDevice(TorchFunctionMode):
 
 
 class _Undecided(BaseException):
-    """Python has asked for a flag. Keras would rewrap an `Exception`."""
+    """Raised when Python asks for a flag whose value is not chosen yet.
+
+    It is no `Exception`, because Keras would wrap that in another.
+    """
 
 
 class _Answering(NumbersOnDevice):
@@ -124,9 +132,10 @@ class _Answering(NumbersOnDevice):
 
 
 def without_waiting(schedule: Callable[[], Any]) -> Tensor:
-    """The value of a schedule, with both sides of each `ops.cond` worked out.
+    """The value of a schedule, with both sides of each `ops.cond` computed.
 
-    Only Keras's own schedules are known to be pure, and fit for that.
+    That spares the host a wait for the condition. It is safe only for a pure
+    function, which only Keras's own schedules are known to be.
     """
 
     def follow(answers: tuple[bool, ...]) -> Tensor:

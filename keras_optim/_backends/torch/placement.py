@@ -1,4 +1,4 @@
-"""On torch, a weight's state is with one rank, or is cut as a `DTensor`."""
+"""On torch, one rank owns a weight's state, or it is a sharded `DTensor`."""
 
 import functools
 import itertools
@@ -21,7 +21,8 @@ from keras_optim._types import Shape
 from keras_optim._types import Tensor
 from keras_optim._types import Variable
 
-# State that is more than this part of a rank's share is cut, if it can be.
+# A weight's state is sharded, where that is possible, if it is more than this
+# fraction of all that one rank is to hold.
 _LARGE_PART = 1 / 8
 
 
@@ -50,10 +51,10 @@ class Owner(NamedTuple):
 
 
 class TorchPlacement(Placement):
-    """State follows a sharded weight. The others' is spread over `ranks`.
+    """Shards state as its weight is sharded, or else spreads it over `ranks`.
 
     Attributes:
-        owners: By the weight's index. Such a weight is updated on that rank.
+        owners: The rank that updates a weight, by the weight's index.
         cut: The indices of the weights of which each rank updates some rows.
     """
 
@@ -90,7 +91,9 @@ class TorchPlacement(Placement):
             self.owners[rest[i].index] = Owner(ranks, rank)
 
     def layout(self, parameter: Parameter, shape: Shape, dtype: str) -> Any:
-        if dtype == "int16":  # No collective takes it, so `place` has to cut.
+        # No collective takes int16, so such a variable starts empty and `place`
+        # shards it.
+        if dtype == "int16":
             shape = (0,) * len(shape)
         return super().layout(parameter, shape, dtype)
 
@@ -140,7 +143,7 @@ def _bytes_of_state(parameter: Parameter, plan: Plan) -> int:
 
 
 def _work(parameter: Parameter) -> int:
-    """Products, where there are any, cost far more than passes over memory."""
+    """The cost of a weight's update. Matrix products outweigh all else."""
     return parameter.size + sum(
         n * m * min(n, m) for n, m in parameter.view.matrices
     )

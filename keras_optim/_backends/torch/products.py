@@ -23,7 +23,8 @@ class TorchProducts(newton_schulz.Products):
         if y is None:
             return torch.bmm(x, x.mT)
         if is_tall(y):
-            # The result keeps that order in memory, so nothing is copied.
+            # Computing the transposed product keeps the result in the same
+            # layout as `y`, so nothing is copied.
             z = None if z is None else z.mT
             return _product(y.mT, x.mT, z, alpha, beta).mT
         return _product(x, y, z, alpha, beta)

@@ -36,7 +36,9 @@ class Ranks:
         count = math.ceil(len(stack) / len(self))
         start = distributed.get_rank(self.group) * count
         own = stack[start : start + count]
-        if len(stack) < len(self):  # A gather would move mostly padding.
+        # With fewer matrices than ranks, a gather would move mostly padding.
+        # Each rank fills in its own matrix instead, and all are summed.
+        if len(stack) < len(self):
             total = stack.new_zeros(stack.shape, dtype=dtype)
             if len(own):
                 total[start : start + 1] = function(own)
@@ -79,7 +81,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def summed(gradient: Any) -> Any:
-    """Carries out the sum over ranks that a sharded gradient may still owe."""
+    """Sums a `DTensor` gradient over the ranks, if it is still partial."""
     if not is_sharded(gradient):
         return gradient
     replicate = distributed.tensor.Replicate()

@@ -38,7 +38,7 @@ from keras_optim._types import Variable
 
 
 class Shard(NamedTuple):
-    """Stands for this rank's part of a variable, which is cut as `like` is."""
+    """This rank's part of a variable that is sharded as `like` is."""
 
     whole: Variable
     like: Tensor
@@ -60,18 +60,18 @@ class Shard(NamedTuple):
 
 
 class Shards(Path):
-    """Serves each weight that one rank can update, or each rank in part.
+    """Serves weights that one rank updates whole, or each rank in part.
 
-    The later paths gather the others.
+    The later paths serve all other weights, on gathered tensors.
 
     Args:
         kernels: The optimizer's.
         make_paths: Returns the device's own list.
 
     Attributes:
-        likes: By index, a tensor that is cut as the weight's update is.
+        likes: By index, a tensor that is sharded as the weight's update is.
         local: By index, what this rank updates: a weight, or its shard.
-        inner: The device's own kernels, for those.
+        inner: The device's own kernels, which run on `local`.
     """
 
     def __init__(
@@ -195,7 +195,10 @@ class Shards(Path):
             work.wait()
 
     def _like(self, parameter: Parameter) -> Tensor | None:
-        """A tensor that is sharded as the weight's update can be, if it can."""
+        """A tensor with a sharding under which ranks can update in parts.
+
+        It is None if the weight's rule allows no such sharding.
+        """
         if parameter.constraint is not None:
             return None
         if parameter.index in self.placement.cut:

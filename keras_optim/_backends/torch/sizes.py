@@ -10,19 +10,22 @@ from keras_optim._state.bucket import kind_of
 from keras_optim._state.parameter import Parameter
 
 LARGE_MODEL, LARGE_SHAPE = 2**21, 2**19
-"""Compiling takes seconds. It pays from this many values, and of one shape."""
+"""Compiling takes seconds. It pays if the model has `LARGE_MODEL` values.
+
+Inductor also needs `LARGE_SHAPE` values in the weights of one shape.
+"""
 
 SMALLEST_WEIGHT = 2**13
-"""On a CPU, a smaller weight does better in a batch than compiled."""
+"""On a CPU, a smaller weight is faster in an eager batch than compiled."""
 
 LARGE_WEIGHT = 2**16
-"""On a CPU, a call costs less than a copy of this many values."""
+"""On a CPU, a weight of this size is faster alone than copied into a batch."""
 
 SMALLEST_TABLE = 2**15
-"""On a GPU, batched operations do as well with fewer values of one shape."""
+"""On a GPU, a Triton kernel pays from this many values of one shape."""
 
 EAGER_CHUNK = 2**22
-"""An eager pass holds some ten temporaries, so it takes no more values."""
+"""The most values in one eager pass, which holds some ten temporaries."""
 
 
 class Sizes:

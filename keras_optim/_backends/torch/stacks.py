@@ -22,7 +22,7 @@ from keras_optim._types import Tensor
 
 
 class TorchStacks(Stacks):
-    """Fused products, which known replicas share."""
+    """Iterates with fused products, and shares the work between replicas."""
 
     @functools.cached_property
     def products(self) -> newton_schulz.Products:
@@ -81,7 +81,8 @@ class CudaStacks(TorchStacks):
 
     def prepare(self, kernel: OrthogonalKernel) -> None:
         super().prepare(kernel)
-        side = max(stack.shape[1] for stack in kernel.stacks) + 7  # Padded.
+        # Triton's stacks are padded to a multiple of 8.
+        side = max(stack.shape[1] for stack in kernel.stacks) + 7
         dtype = getattr(torch, kernel.dtype)
         if dtype not in self._symmetric and newton_schulz.gains_from_symmetry(
             side, kernel.dtype
@@ -94,7 +95,7 @@ class CudaStacks(TorchStacks):
 
 
 def _symmetric_kernel(dtype: torch.dtype, device: torch.device) -> Any:
-    """It takes a GPU from Ampere on."""
+    """Triton's symmetric product, or None on a GPU before Ampere."""
     major, _ = torch.cuda.get_device_capability(device)
     if major < 8:
         return None

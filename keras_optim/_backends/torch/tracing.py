@@ -24,7 +24,7 @@ from keras_optim._types import Tensor
 
 GRADIENT, CLIP_FACTOR = "gradient.values", "gradient.clip_factor"
 LOCK = threading.RLock()
-"""FX patches torch while it traces, and two threads would leave that behind."""
+"""Held while tracing. FX patches torch, and two threads would not undo it."""
 
 _HYPER, _SCALAR = "hyper.", "scalars."
 
@@ -51,7 +51,7 @@ class Traced:
         return dict(zip(self.outputs, output.args[0]))
 
     def arguments(self, tensors: State, scalars: Scalars) -> list[Tensor]:
-        """One for each input, with Python numbers made into tensors."""
+        """The graph's arguments, with Python numbers made into tensors."""
         values = tensors | named_scalars(scalars)
         device = scalars.step.device
         return [
