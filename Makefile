@@ -30,7 +30,7 @@ UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 COLAB := $(BACKENDS:%=colab-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	colab versions default-flags docs $(CHECK) $(UNIT) $(INTEGRATION) $(COLAB)
+	colab versions default-flags docs compiled cards $(CHECK) $(UNIT) $(INTEGRATION) $(COLAB)
 
 demo: $(DEMO)/ready
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
@@ -44,7 +44,7 @@ $(CHECK): check-%: .venv/ready
 # After lint, the longest jobs come first.
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --keep-going --output-sync lint \
-		$(UNIT) $(INTEGRATION) package colab hub default-flags oldest docs
+		$(UNIT) $(INTEGRATION) cards package colab hub default-flags oldest docs
 
 # These two run in the active environment, which needs pytest.
 gpu:
@@ -75,6 +75,19 @@ $(INTEGRATION): integration-%: .venv/ready
 
 default-flags: .venv/ready
 	KERAS_BACKEND=jax $(PYTEST) integration_tests/default_flags
+
+# XLA's GPU compiler needs no card. JAX itself stays on the CPU.
+WITH_CUDA := KERAS_BACKEND=jax JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=3 \
+	PYTHONPATH=.venv-cuda
+
+compiled: .venv-cuda/ready
+	$(WITH_CUDA) $(BIN)/python -m benchmarks.compiled $(ARGS)
+
+cards: .venv-cuda/ready
+	$(WITH_CUDA) XLA_FLAGS=$(UNOPTIMIZED) \
+		$(PYTEST) integration_tests/cards -k "not eight_cards"
+	$(WITH_CUDA) XLA_FLAGS=$(UNOPTIMIZED) JAX_NUM_CPU_DEVICES=8 \
+		$(PYTEST) integration_tests/cards -k eight_cards
 
 package: .venv/ready
 	KERAS_BACKEND=jax $(PYTEST) integration_tests/package
@@ -141,6 +154,13 @@ $(DEMO)/ready:
 .venv-oldest/ready: .venv/ready
 	$(INSTALL) --upgrade --no-deps --target .venv-oldest \
 		keras==3.12.0
+	touch $@
+
+# JAX's CUDA plugin, which has to match jaxlib, and ptxas: 570 MB, for Linux.
+JAX := $(shell sed -n 's/^jax==//p' requirements-dev.txt)
+.venv-cuda/ready: .venv/ready
+	$(INSTALL) --upgrade --no-deps --target .venv-cuda jax-cuda12-pjrt==$(JAX) \
+		jax-cuda12-plugin==$(JAX) nvidia-cuda-nvcc-cu12==12.9.86
 	touch $@
 
 # The versions of Colab and Kaggle. TensorFlow 2.20 needs TensorBoard.

@@ -147,12 +147,17 @@ def fit(
     )
     x, y = tokens[:, :-1].astype("int32"), tokens[:, 1:].astype("int32")
     fits = {}
-    for label, package in (("ours", keras_optim), ("Keras", keras.optimizers)):
+    # Keras's Muon would take the head for a hidden matrix.
+    options = {"exclude_layers": ["head"]} if name == "Muon" else {}
+    # Keras has no AutoMuon, which therefore races the usual choice.
+    peer = "AdamW" if name == "AutoMuon" else name
+    for label, optimizer in (
+        ("ours", getattr(keras_optim, name)(**options)),
+        ("Keras", getattr(keras.optimizers, peer)(**options)),
+    ):
         model = _gpt2(blocks, width, vocabulary)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        # Keras's Muon would take the head for a hidden matrix.
-        options = {"exclude_layers": ["head"]} if name == "Muon" else {}
-        model.compile(getattr(package, name)(3e-4, **options), loss)
+        model.compile(optimizer, loss)
         fits[label] = functools.partial(model.fit, x, y, 8, verbose=0)
     times = harness.interleave(fits, rounds=2, calls=1)
     return {label: ms / _CALLS for label, ms in times.items()}

@@ -155,6 +155,14 @@ def gpu(backends: list[str]) -> str:
                     "benchmarks.gpu:race", name, workload
                 )
             fits[backend, name] = run("benchmarks.gpu:fit", name)
+        if (backend, "Muon") in fits:
+            fits[backend, "AutoMuon"] = run("benchmarks.gpu:fit", "AutoMuon")
+    for dtype in ("float32", "sfp8") if ("torch", "Muon") in fits else ():
+        races["torch", f"AdamW's update in {dtype}", "gpt2"] = (
+            harness.in_process(
+                "torch", "benchmarks.generator:race", "gpt2", dtype
+            )
+        )
     return gpu_tables(races, fits) if races else "No backend sees a GPU."
 
 
@@ -164,9 +172,10 @@ def gpu_tables(races: dict[Any, Any], fits: dict[Any, dict[str, float]]) -> str:
         ours = race["contenders"]["ours"]["ms"]
         for label, x in race["contenders"].items():
             share = f"{x['limit'] / x['ms']:.0%}" if "limit" in x else None
+            scratch = x["scratch"] / MB if "scratch" in x else None
             rows.append(
                 [backend, f"{name}, {workload}", label, x["ms"], x["ms"] / ours]
-                + [share, x["host"], x["first"], x["scratch"] / MB]
+                + [share, x["host"], x["first"], scratch]
             )
     header = ["Backend", "Workload", "Optimizer", "ms", "Over ours"]
     header += ["Share of limit", "Host (ms)", "First (s)", "Scratch, MiB"]
@@ -184,6 +193,23 @@ def gpu_tables(races: dict[Any, Any], fits: dict[Any, dict[str, float]]) -> str:
             ),
         ]
     )
+
+
+def predicted(backends: list[str]) -> str:
+    """The rows of `make compiled` for its transformer, timed on a GPU."""
+    from benchmarks.compiled import models
+
+    job, rows = "benchmarks.compiled.times:measure", []
+    for backend in backends:
+        if not harness.in_process(backend, "benchmarks.gpu:has_gpu"):
+            continue
+        for name, (_, make) in models.OPTIMIZERS.items():
+            if make or backend == "jax":
+                x = harness.in_process(backend, job, "transformer", name)
+                keys = ("ms", "peak", "traffic", "launches")
+                rows.append([backend, name, *map(x.get, keys)])
+    header = ["Backend", "Optimizer", "ms", "Peak", "Traffic", "Launches"]
+    return table(header, rows) if rows else "No backend sees a GPU."
 
 
 def memory(backends: list[str]) -> str:
@@ -290,6 +316,7 @@ SECTIONS: dict[str, Callable[[list[str]], str]] = {
         strips,
         auto,
         gpu,
+        predicted,
         steps,
         memory,
         first_call,

@@ -21,7 +21,7 @@ jobs:
           - unit-tensorflow integration-tensorflow
           - unit-torch integration-torch
           - lint docs package default-flags hub oldest
-          - demo
+          - cards demo
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -61,6 +61,13 @@ def race(name, is_real):
     return gpu.race(name, "gpt2" if is_real else "small", variants)
 
 
+def generator_race(state_dtype, is_real):
+    from benchmarks import generator
+
+    assert is_real
+    return generator.race("gpt2", state_dtype)
+
+
 def whole_step(name, is_real):
     return _benchmarks(is_real).fit(name, *(() if is_real else (1, 16, 32)))
 
@@ -166,12 +173,19 @@ def main():
                 workload = "small" if device == "CPU" else "gpt2"
                 report.races[backend, name, workload] = x
             report.write()
-    for backend in report.devices:
-        if x := run_timed(
-            report, "whole_step", "Muon", backend, start + WHOLE_STEP_END
-        ):
-            report.fits[backend, "Muon"] = x
+    # `torch.compile` cannot run under the stand-in.
+    is_on_cuda = report.devices.get("torch", "CPU") != "CPU"
+    for dtype in ("float32", "sfp8") if is_on_cuda else ():
+        end = start + RACES_END
+        if x := run_timed(report, "generator_race", dtype, "torch", end):
+            report.races["torch", f"AdamW's update in {dtype}", "gpt2"] = x
         report.write()
+    for name in ("AutoMuon", "Muon"):
+        for backend in report.devices:
+            end = start + WHOLE_STEP_END
+            if x := run_timed(report, "whole_step", name, backend, end):
+                report.fits[backend, name] = x
+            report.write()
     print(text := REPORT.read_text("utf-8"))
     print(f"That took {time.monotonic() - start:.0f} s, and is in {REPORT}.")
     return "**FAILED**" in text

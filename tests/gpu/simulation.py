@@ -30,14 +30,16 @@ class Cost:
     replays: int = 0
 
 
-def start(monkeypatch):
-    """Has weights of any size take the GPU's paths, also on a CPU.
+def start(monkeypatch, at_any_size=True):
+    """Has optimizers take the GPU's paths, also on a CPU.
 
-    On torch, returns the `Device`.
+    With `at_any_size`, small weights get the kernels of large ones. On torch,
+    it returns the `Device`.
     """
-    monkeypatch.setattr(sizes, "LARGE_MODEL", 0)
-    monkeypatch.setattr(sizes, "SMALLEST_TABLE", 16)
-    monkeypatch.setattr(newton_schulz, "MIN_SYMMETRIC_SIDE", 128)
+    if at_any_size:
+        monkeypatch.setattr(sizes, "LARGE_MODEL", 0)
+        monkeypatch.setattr(sizes, "SMALLEST_TABLE", 16)
+        monkeypatch.setattr(newton_schulz, "MIN_SYMMETRIC_SIDE", 128)
     is_real = device_name() != "CPU"
     if not is_real:
         monkeypatch.setattr(ENGINE, "device", lambda weight: "gpu")
@@ -103,7 +105,7 @@ class Device:
                     operation is torch.ops.aten._local_scalar_dense.default
                 )
                 self.cost.reads += is_read
-                self.cost.launches += _launches(operation)
+                self.cost.launches += launches(operation)
             return operation(*args, **kwargs)
 
         self.cost = Cost()
@@ -254,7 +256,7 @@ class Graph:
             for old, x in zip(tree_leaves(results), new):
                 old.copy_(x)
 
-        if _launches(operation):
+        if launches(operation):
             self.jobs.append(again)
         return results
 
@@ -269,7 +271,8 @@ class _Torch:
         return getattr(sys.modules["torch"], name)
 
 
-def _launches(operation):
+def launches(operation):
+    """Whether one of torch's operations launches a kernel."""
     name = operation.overloadpacket.__name__
     is_free = "empty" in name or name in ("_unsafe_view", "promote_types")
     return not (operation.is_view or is_free)

@@ -1,4 +1,4 @@
-"""`model.compile(Muon())` and `fit`, on real data and the GPU's path."""
+"""`fit` with Muon and AutoMuon, on real data and the GPU's path."""
 
 import keras
 import numpy as np
@@ -6,6 +6,7 @@ import pytest
 from keras import layers
 
 from examples import byte_model
+from keras_optim import AutoMuon
 from keras_optim import Muon
 from tests.helpers import BACKEND
 from tests.helpers import assert_close
@@ -71,17 +72,27 @@ def fitted(task, optimizer):
     return [w.numpy() - w0 for w, w0 in zip(weights, start)]
 
 
-@pytest.mark.parametrize("task", [cnn, transformer])
-def test_fit_gives_the_plain_path_s_updates(task, gpu):
-    optimizer = Muon()
+@pytest.mark.parametrize(
+    ("task", "cls", "dtype", "tolerance"),
+    [
+        # The plain path iterates in float32, so these allow float16's rounding.
+        (cnn, Muon, "float16", 0.03),
+        (transformer, Muon, "float16", 0.03),
+        (cnn, AutoMuon, "float16", 0.03),
+        # AutoMuon's larger steps compound that rounding here, to 0.02 even on
+        # the plain path. In float32 a fault of the GPU's path stands out.
+        (transformer, AutoMuon, "float32", 0.01),
+    ],
+)
+@pytest.mark.all_cases
+def test_fit_gives_the_plain_path_s_updates(task, cls, dtype, tolerance, gpu):
+    optimizer = cls(ns_dtype="auto" if dtype == "float16" else dtype)
     updates = fitted(task, optimizer)
-    assert " on gpu" in path_of(optimizer) and "in float16" in path_of(
-        optimizer
-    )
+    path = path_of(optimizer)
+    assert " on gpu" in path and f"in {dtype}" in path
     if BACKEND == "torch":
-        assert "Triton" in path_of(optimizer) and gpu.cost.replays == STEPS - 2
-    # That is float16's rounding. The plain path iterates in float32.
-    assert_close(updates, fitted(task, Muon(fast_path=False)), 0.03)
+        assert "Triton" in path and gpu.cost.replays == STEPS - 2
+    assert_close(updates, fitted(task, cls(fast_path=False)), tolerance)
 
 
 def test_the_same_bits_twice(gpu, monkeypatch):
