@@ -31,6 +31,11 @@ def features(frame: Any, numbers: list[str], labels: list[str]) -> np.ndarray:
     return np.hstack([frame[numbers].to_numpy("float32"), *one_hots])
 
 
+def standardized(x: np.ndarray) -> np.ndarray:
+    """Each column at a mean of 0 and a standard deviation of 1."""
+    return (x - x.mean(0)) / x.std(0)
+
+
 def codes(column: Any) -> np.ndarray:
     return column.factorize(sort=True)[0].astype("int32")
 

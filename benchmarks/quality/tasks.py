@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -37,6 +38,34 @@ class Task:
             weights = self.model(seed).trainable_weights
             self._starts[seed] = list(map(keras.ops.convert_to_numpy, weights))
         return self._starts[seed]
+
+
+def sequential(
+    stack: Callable[[], Sequence[layers.Layer]],
+    parts: tuple[Data, Data],
+    batch_size: int,
+    rate: float,
+    loss: Callable[[], keras.losses.Loss] = byte_model.loss,
+) -> Task:
+    """A stack of layers, with `parts` for training and for validation."""
+    training, validation = parts
+
+    def model(seed: int) -> keras.Model:
+        keras.utils.set_random_seed(seed)
+        x = validation[0]
+        dtype = "int32" if x.dtype == "int32" else "float32"
+        return keras.Sequential(
+            [keras.Input(x.shape[1:], dtype=dtype), *stack()]
+        )
+
+    return Task(
+        model, data.epochs(training), validation, batch_size, rate, loss
+    )
+
+
+def mlp(*widths: int) -> list[layers.Layer]:
+    hidden = [layers.Dense(width, "relu") for width in widths[:-1]]
+    return [*hidden, layers.Dense(widths[-1])]
 
 
 def transformer(rate: float = 0.01, **sizes: int) -> Task:

@@ -21,7 +21,7 @@ from benchmarks.quality.trainers import ProdigyTrainer
 from benchmarks.quality.trainers import ScheduleFreeTrainer
 from benchmarks.quality.trainers import Trainer
 
-TUNED, AUTO, AUTO_WITH_LENGTH = "AdamW", "AutoMuon", "AutoMuon, total_steps"
+TUNED, AUTO, HALF = "AdamW", "AutoMuon", "AutoMuon, half the steps"
 _TRIALS, _REACH, _CHECKS = 16, 8, 5
 
 
@@ -39,13 +39,15 @@ def _schedule_free(task: Task, steps: int) -> Trainer:
 
 UNTUNED: dict[str, Callable[[Task, int], Trainer]] = {
     AUTO: lambda task, steps: Trainer(task, keras_optim.AutoMuon()),
-    AUTO_WITH_LENGTH: lambda task, steps: Trainer(
+    HALF: lambda task, steps: Trainer(
         task, keras_optim.AutoMuon(total_steps=steps)
     ),
     "Adam": lambda task, steps: Trainer(task, keras.optimizers.Adam()),
     "Schedule-Free": _schedule_free,
     "Prodigy": lambda task, steps: ProdigyTrainer(task),
 }
+RIVALS = ("Schedule-Free", "Prodigy")
+"""They meet AutoMuon only on the tasks that it was not tuned on."""
 
 
 class Race:
@@ -53,18 +55,21 @@ class Race:
 
     def __init__(self, name: str, folder: pathlib.Path) -> None:
         self.entry, self.folder = SUITE[name], folder / name
-        self.task, self.steps = self.entry.task(), self.entry.steps
+        self.task = self.entry.task()
         path = self.folder / f"{TUNED}.json"
         self.runs = Runs(self.task, CONTENDERS[TUNED], path)
         self.trainer = functools.cache(self._trainer)
 
+    def steps_of(self, name: str) -> int:
+        return self.entry.steps // (2 if name == HALF else 1)
+
     def curves(self, name: str) -> list[list[float]]:
         """By seed, the validation loss at evenly spaced points."""
-        steps = self.steps
+        steps = self.steps_of(name)
         if name == TUNED:
             setting = search.tuned(self.runs, steps, _TRIALS, _REACH)
             return [self.runs.losses(setting, steps, x, _CHECKS) for x in SEEDS]
-        checks = _CHECKS if name in (AUTO, AUTO_WITH_LENGTH) else 1
+        checks = _CHECKS if name in (AUTO, HALF) else 1
         # Prodigy's authors advise a cosine without restarts.
         cosine = (1 + np.cos(np.pi * np.arange(steps) / steps)) / 2
         rates = cosine if name == "Prodigy" else None
@@ -79,7 +84,7 @@ class Race:
 
     def step_times(self) -> dict[str, float]:
         """The milliseconds of a whole step, timed in turns."""
-        count = max(self.steps // 100, 2)
+        count = max(self.entry.steps // 100, 2)
         batches = list(self.trainer(TUNED).batches(count, seed=0))
 
         def turn(trainer: Trainer) -> Callable[[], None]:
@@ -93,8 +98,7 @@ class Race:
             return run
 
         def measure() -> dict[str, float]:
-            names = TUNED, AUTO, AUTO_WITH_LENGTH
-            turns = {name: turn(self.trainer(name)) for name in names}
+            turns = {name: turn(self.trainer(name)) for name in (TUNED, HALF)}
             times = harness.interleave(turns, rounds=5, calls=1)
             return {name: x / len(batches) for name, x in times.items()}
 
@@ -103,4 +107,4 @@ class Race:
     def _trainer(self, name: str) -> Trainer:
         if name == TUNED:
             return self.runs.trainer
-        return UNTUNED[name](self.task, self.steps)
+        return UNTUNED[name](self.task, self.steps_of(name))

@@ -1,7 +1,7 @@
 """Every number that AutoMuon goes by, with its reason or its source.
 
-"The tuning tasks" are the nine that `benchmarks/quality/suite.py` marks so. A
-number from there was chosen by the losses on those tasks.
+"The tuning tasks" are those of `benchmarks/quality/tuning_tasks.py`. A number
+from there was chosen by the losses on those tasks.
 """
 
 # The rate
