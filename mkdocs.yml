@@ -23,6 +23,7 @@ plugins:
               warn_unknown_params: false
 nav:
   - index.md
+  - getting-started.md
   - choosing.md
   - auto-muon.md
   - recipes.md
@@ -40,3 +41,4 @@ nav:
   - boundary.md
   - reference.md
   - api.md
+  - methods.md
