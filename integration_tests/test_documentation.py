@@ -2,6 +2,7 @@
 
 import contextlib
 import doctest
+import importlib.util
 import inspect
 import re
 
@@ -23,6 +24,10 @@ PAGES = [
     processes.ROOT / "CONTRIBUTING.md",
 ]
 ONLY_ON = {"# JAX": "jax", "# TensorFlow": "tensorflow", "# torch": "torch"}
+# Blocks that import one of these run only where it is installed.
+MISSING = [
+    x for x in ("keras_tuner", "scikeras") if not importlib.util.find_spec(x)
+]
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +41,10 @@ def leave_nothing_behind(tmp_path, monkeypatch):
 def blocks(page):
     found = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     return [
-        x for x in found if ONLY_ON.get(x.splitlines()[0], BACKEND) == BACKEND
+        x
+        for x in found
+        if ONLY_ON.get(x.splitlines()[0], BACKEND) == BACKEND
+        and not any(name in x for name in MISSING)
     ]
 
 
@@ -116,6 +124,16 @@ def test_the_recipe_for_layer_wise_rates():
     model.optimizer.apply(ones, model.weights)
     biases = [-keras.ops.convert_to_numpy(x.bias)[0] for x in stack]
     assert biases == pytest.approx([0.64e-4, 0.8e-4, 1e-4], rel=1e-3)
+
+
+def test_the_recipe_for_pruning():
+    stack = [keras.layers.Dense(n) for n in (6, 1)]
+    model = keras.Sequential([keras.Input((4,)), *stack])
+    x = np.random.normal(size=(64, 4))
+    page = blocks(processes.ROOT / "docs/recipes.md")
+    names = {"model": model, "x": x, "y": x[:, :1], "Muon": keras_optim.Muon}
+    exec(next(block for block in page if "mask" in block), names)
+    assert np.count_nonzero(stack[0].get_weights()[0]) == 12
 
 
 def test_the_staged_example_moves_the_backbone_only_in_its_second_stage(capsys):
