@@ -38,7 +38,7 @@ from keras_optim._routing.group import Group
 from keras_optim._step.registry import register_fast_path
 from keras_optim._types import SparseRows
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 _model_hooks.install()
 
