@@ -14,7 +14,8 @@ demo_tensorflow := tensorflow-cpu
 demo_torch := torch==2.13.0
 
 # Tests spend most of their time compiling, and this makes that three times as
-# fast. XLA's graph passes stay on. `default-flags` and `package` do without.
+# fast. XLA's graph passes stay on. `default-flags` and the tests of a fresh
+# environment in `package` do without.
 UNOPTIMIZED := --xla_backend_optimization_level=0
 FLAGS_jax := $(UNOPTIMIZED) --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
@@ -30,10 +31,11 @@ UNIT := $(BACKENDS:%=unit-%)
 INTEGRATION := $(BACKENDS:%=integration-%)
 COLAB := $(BACKENDS:%=colab-%)
 .PHONY: demo check test gpu lint format bench quality finetune package hub oldest \
-	colab versions default-flags docs compiled cards $(CHECK) $(UNIT) $(INTEGRATION) $(COLAB)
+	colab versions default-flags docs lesson compiled cards $(CHECK) $(UNIT) \
+	$(INTEGRATION) $(COLAB)
 
 demo: $(DEMO)/ready
-	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo
+	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python -m examples.demo $(ARGS)
 
 check: .venv/ready
 	OMP_NUM_THREADS=1 $(MAKE) -j$(JOBS) --output-sync lint $(CHECK)
@@ -89,8 +91,10 @@ cards: .venv-cuda/ready
 	$(WITH_CUDA) XLA_FLAGS=$(UNOPTIMIZED) JAX_NUM_CPU_DEVICES=8 \
 		$(PYTEST) integration_tests/cards -k eight_cards
 
+# Builds the wheel, and runs the lesson's notebook from it on each backend.
 package: .venv/ready
-	KERAS_BACKEND=jax $(PYTEST) integration_tests/package
+	KERAS_BACKEND=jax FLAGS_jax="$(FLAGS_jax)" \
+		FLAGS_tensorflow="$(FLAGS_tensorflow)" $(PYTEST) integration_tests/package
 
 hub: .venv-hub/ready
 	for backend in $(BACKENDS); do \
@@ -116,6 +120,10 @@ oldest: .venv-oldest/ready
 		KERAS_BACKEND=$$backend PYTHONPATH=.venv-oldest \
 		$(PYTEST) integration_tests/versions tests/routing/test_lookup.py || exit 1; \
 	done
+
+# Rewrites the outputs in docs/getting-started.md, its plot and its notebook.
+lesson: .venv/ready
+	$(BIN)/python -m examples.lesson
 
 docs: .venv/ready
 	$(BIN)/mkdocs build
