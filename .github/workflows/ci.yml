@@ -20,7 +20,8 @@ jobs:
           - unit-jax integration-jax
           - unit-tensorflow integration-tensorflow
           - unit-torch integration-torch
-          - lint docs package default-flags hub oldest
+          - lint docs default-flags hub oldest
+          - package
           - cards demo
     steps:
       - uses: actions/checkout@v4

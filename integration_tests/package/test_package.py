@@ -1,16 +1,18 @@
 """The built package, outside the checkout."""
 
 import math
-import os
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
 
 import pytest
+from twine.commands.check import check
 
+import keras_optim
+from integration_tests.package.commands import run
 from integration_tests.processes import ROOT
+from keras_optim._migrations.version import FORMAT_VERSION
 
 TRAIN = """
 import importlib.util, keras, keras_optim, numpy as np
@@ -22,49 +24,6 @@ x = np.random.default_rng(0).normal(size=(256, 4))
 losses = model.fit(x, x[:, :1], epochs=10, verbose=0).history["loss"]
 assert losses[-1] < losses[0] / 4, losses
 """
-
-
-def run(*command, cwd, backend="jax"):
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-    result = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env=environment | {"KERAS_BACKEND": backend},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-    return result.stdout
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """The working tree's package, as a git repository of its own."""
-    folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(
-        ROOT / "keras_optim",
-        folder / "keras_optim",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
-    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for command in (
-        ["init"],
-        ["add", "."],
-        [*identity, "commit", "-m", "Test"],
-    ):
-        run("git", *command, cwd=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(source, tmp_path_factory):
-    dist = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", dist, cwd=source)
-    (wheel,) = dist.glob("*.whl")
-    assert "keras_optim/py.typed" in zipfile.ZipFile(wheel).namelist()
-    return wheel
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +48,21 @@ def python(wheel, tmp_path_factory):
     return python
 
 
+def test_the_wheel_and_the_sdist_pass_twine_check(wheel):
+    (sdist,) = wheel.parent.glob("*.tar.gz")
+    has_failed = check([str(wheel), str(sdist)], strict=True)
+    assert not has_failed
+    assert "keras_optim/py.typed" in zipfile.ZipFile(wheel).namelist()
+
+
+def test_the_minor_version_is_the_saved_format_s(wheel):
+    version = wheel.name.split("-")[1]
+    assert version == keras_optim.__version__
+    assert int(version.split(".")[1]) == FORMAT_VERSION
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert re.findall(r"^## (\S+)", changelog, re.M)[0] == version
+
+
 def test_the_wheel_trains(python):
     python("-c", TRAIN)
 
@@ -101,9 +75,16 @@ def test_the_readme_s_code(python):
     python("-c", "\n".join(blocks))
 
 
-def test_the_demo(python):
+def check_the_demo(python, path):
+    """Each of the three runs must beat a uniform guess of the next byte."""
     output = python("-m", "examples.demo", "--steps", 16)
-    assert "Fast path: XLA" in output and "AdamW: validation loss" in output
+    assert f"Fast path: {path}" in output
+    losses = re.findall(r": validation loss (\S+),", output)
+    assert [float(x) < math.log(256) for x in losses] == [True] * 3
+
+
+def test_the_demo(python):
+    check_the_demo(python, "XLA")
 
 
 @pytest.mark.parametrize(
@@ -122,10 +103,8 @@ def test_the_demo_on_the_other_backends(
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     origin = python("-c", "import keras_optim; print(keras_optim.__file__)")
     assert origin.startswith(str(tmp_path))
-    output = python("-m", "examples.demo", "--steps", 16)
-    assert f"Fast path: {path}" in output
-    losses = re.findall(r"validation loss (\S+)", output)
-    assert [float(x) < math.log(256) for x in losses] == [True, True]
+    check_the_demo(python, path)
+    assert (tmp_path / "output/demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_two_tower_example(python):
