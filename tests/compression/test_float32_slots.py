@@ -14,7 +14,7 @@ from tests.helpers import normal
 from tests.helpers import saved_state
 
 SHAPES = [(32, 32), (128, 8)]  # With scales by row, and with one.
-pytestmark = pytest.mark.parametrize("state_dtype", ["bfloat16", "sfp8"])
+LOW_BITS = ["bfloat16", "sfp8"]
 
 
 class FragileRule(SGDRule):
@@ -28,17 +28,19 @@ class Fragile(SGD):
 
 
 @pytest.mark.parametrize("cls", [Adadelta, Fragile])
-def test_such_a_rule_takes_float32_s_steps(cls, state_dtype, fast_path):
-    low, exact = (
+def test_such_a_rule_takes_float32_s_steps(cls, fast_path):
+    exact, *lows = (
         Run(
             cls(learning_rate=1.0, state_dtype=dtype, fast_path=fast_path),
             normal(SHAPES, 0, 1e-3),
         ).steps(gradient_series(SHAPES, 5))
-        for dtype in (state_dtype, None)
+        for dtype in (None, *LOW_BITS)
     )
-    assert_close(low.updates, exact.updates, 1e-5)
+    for low in lows:
+        assert_close(low.updates, exact.updates, 1e-5)
 
 
+@pytest.mark.parametrize("state_dtype", LOW_BITS)
 def test_the_other_slots_stay_small(state_dtype):
     optimizer = RMSprop(momentum=0.9, centered=True, state_dtype=state_dtype)
     state = saved_state(Run(optimizer, normal(SHAPES, 0)).optimizer)

@@ -34,16 +34,16 @@ def test_the_reference_holds_through_a_zero_gradient(name, floatx, set_floatx):
     weights, series = normal(case.shapes, 0), gradient_series(case.shapes, 4)
     series[2] = [0 * g for g in series[2]]
     set_floatx(floatx)
-    run = Run(make(name, weight_decay=0), weights).steps(series)
+    optimizer = make(name, weight_decay=0)
+    run = Run(optimizer.from_config(optimizer.get_config()), weights)
     assert_close(
-        run.updates,
+        run.steps(series).updates,
         expected(name, weights, series, weight_decay=0),
         case.tolerance,
     )
-    first = Run(run.optimizer.from_config(run.optimizer.get_config()), weights)
-    assert np.isfinite(
-        np.concatenate(first.step(series[2]).weights, None)
-    ).all()
+    # After a reset, the zero gradient is the first one that a rule sees.
+    run.optimizer.reset_state()
+    assert np.isfinite(np.concatenate(run.step(series[2]).weights, None)).all()
 
 
 @pytest.mark.backend("torch")

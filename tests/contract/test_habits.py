@@ -86,9 +86,6 @@ def set_zeros(optimizer):
 
 @pytest.mark.parametrize("step", [Run.step, Run.compiled_step])
 @pytest.mark.parametrize(
-    "reset", [zero_all, zero_moments, set_zeros, lambda x: x.reset_state()]
-)
-@pytest.mark.parametrize(
     ("cls", "options"),
     [
         (Adam, {"clipnorm": 5.0}),
@@ -96,31 +93,35 @@ def set_zeros(optimizer):
         (SGD, {"momentum": 0.9}),
     ],
 )
-def test_a_reset_starts_the_run_anew(cls, options, reset, step):
+def test_a_reset_starts_the_run_anew(cls, options, step):
+    """One run takes each kind of reset in turn, so its step compiles once."""
     run = Run(cls(0.1, **options), [np.ones(1)])
-    for _ in range(3):
-        step(run, [[3.0]])
-    reset(run.optimizer)
-    run.variables[0].assign([1.0])
-    assert step(run, [[1.0]]).weights[0] == pytest.approx(0.9, 1e-5)
     fresh = Run(cls(0.1, name=run.optimizer.name, **options), [np.ones(1)])
-    assert run.optimizer.get_config() == fresh.optimizer.get_config()
-    step(run, [[-2.0]])
-    assert_close(run.updates, fresh.steps([[[1.0]], [[-2.0]]]).updates)
+    config = fresh.optimizer.get_config()
+    truth = fresh.steps([[[1.0]], [[-2.0]]]).updates
+    for reset in (zero_all, zero_moments, set_zeros, cls.reset_state):
+        for _ in range(3):
+            step(run, [[3.0]])
+        reset(run.optimizer)
+        run.variables[0].assign([1.0])
+        weight = step(run, [[1.0]]).weights[0]
+        assert weight == pytest.approx(0.9, 1e-5), reset.__name__
+        assert run.optimizer.get_config() == config, reset.__name__
+        assert_close(step(run, [[-2.0]]).updates, truth)
 
 
 @pytest.mark.parametrize("name", swept())
-@pytest.mark.parametrize("reset", [zero_all, lambda x: x.reset_state()])
-def test_every_rule_takes_a_reset(name, reset):
+def test_every_rule_takes_a_reset(name):
     shapes = CASES[name].shapes[:1]
     series = gradient_series(shapes, 3)
     is_summing = "initial_accumulator_value" in make(name).get_config()
     options = {"initial_accumulator_value": 0} if is_summing else {}
     run = Run(make(name, use_ema=True, **options), normal(shapes, 0))
     first = run.steps(series).updates
-    reset(run.optimizer)
-    run.variables[0].assign(run.start[0])
-    assert_same(run.steps(series).updates, first)
+    for reset in (zero_all, lambda x: x.reset_state()):
+        reset(run.optimizer)
+        run.variables[0].assign(run.start[0])
+        assert_same(run.steps(series).updates, first)
 
 
 def test_a_constraint_may_come_after_build():

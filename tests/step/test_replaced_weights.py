@@ -49,19 +49,19 @@ def resting(run, step=Run.step):
 
 @every_average
 @pytest.mark.parametrize("step", [Run.step, Run.compiled_step])
-@pytest.mark.parametrize(
-    "new", [START, OTHER, ZEROS], ids=["start", "other", "0"]
-)
-def test_replaced_weights_stay(name, step, new):
+def test_replaced_weights_stay(name, step):
+    """One run takes each replacement in turn, so its step compiles once."""
     run = Run(OPTIMIZERS[name](), START)
-    for grads in SERIES:
-        step(run, grads)
-    assign(run, new)
-    np.testing.assert_allclose(
-        np.concatenate(resting(run, step), None),
-        np.concatenate(new, None),
-        1e-6,
-    )
+    for label, new in {"start": START, "other": OTHER, "zeros": ZEROS}.items():
+        for grads in SERIES:
+            step(run, grads)
+        assign(run, new)
+        np.testing.assert_allclose(
+            np.concatenate(resting(run, step), None),
+            np.concatenate(new, None),
+            1e-6,
+            err_msg=label,
+        )
 
 
 @every_average
