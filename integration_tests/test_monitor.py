@@ -182,10 +182,9 @@ def test_multi_optimizer():
     )
 
 
-@pytest.mark.parametrize(
-    "dropped", [0, 1, 3], ids=["whole", "format 3", "format 1"]
-)
-def test_multi_optimizer_takes_a_list_of_variables(dropped):
+def test_multi_optimizer_takes_a_list_of_variables():
+    """A list in format 3 lacks one variable of each, and in format 1 three."""
+
     def kept(optimizer, dropped=3):
         inner = [x.variables for x in optimizer.optimizers]
         own = optimizer.variables[: -sum(map(len, inner))]
@@ -200,11 +199,12 @@ def test_multi_optimizer_takes_a_list_of_variables(dropped):
     )
     trained.compile(multi(), "mse")
     trained.train_on_batch(np.ones((2, 4)), np.ones((2, 1)))
-    optimizer = multi()
-    optimizer.build(fresh.trainable_variables)
-    optimizer.set_weights(kept(trained.optimizer, dropped))
-    assert [int(x.iterations) for x in optimizer.optimizers] == [1, 1]
-    assert_same(kept(optimizer), kept(trained.optimizer))
+    for dropped in (0, 1, 3):
+        optimizer = multi()
+        optimizer.build(fresh.trainable_variables)
+        optimizer.set_weights(kept(trained.optimizer, dropped))
+        assert [int(x.iterations) for x in optimizer.optimizers] == [1, 1]
+        assert_same(kept(optimizer), kept(trained.optimizer))
 
 
 def test_multi_optimizer_loads_by_key(tmp_path):

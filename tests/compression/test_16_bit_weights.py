@@ -263,18 +263,17 @@ def test_softsign_codes_keep_the_orthogonalised_step():
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (128, 8)])
-@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e30])
-def test_softsign_codes_hold_any_size(shape, scale):
-    (gradient,) = normal([shape], 0, scale)
-    gradient[0] = 0
-    optimizer = Muon(state_dtype="softsign8")
-    state = saved_state(
-        Run(optimizer, normal([shape], 0)).step([gradient]).optimizer
-    )
-    codes = state["0.momentum"].astype("float64")
-    values = codes / (254 - abs(codes)) * state["0.momentum.scale"][..., None]
-    assert_close([values], [gradient], 0.012)
-    assert not codes[0].any() and abs(codes).max() == 127
+def test_softsign_codes_hold_any_size(shape):
+    run = Run(Muon(state_dtype="softsign8"), normal([shape], 0))
+    for scale in (1e-20, 1.0, 1e30):
+        (gradient,) = normal([shape], 0, scale)
+        gradient[0] = 0
+        state = saved_state(run.step([gradient]).optimizer)
+        codes = state["0.momentum"].astype("float64")
+        scales = state["0.momentum.scale"][..., None]
+        assert_close([codes / (254 - abs(codes)) * scales], [gradient], 0.012)
+        assert not codes[0].any() and abs(codes).max() == 127
+        run.optimizer.reset_state()
 
 
 def test_an_unknown_rounding_is_refused():

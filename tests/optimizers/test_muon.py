@@ -64,14 +64,15 @@ def test_top_singular_value_stays_bounded(table, ns_dtype, fast_path):
     assert run.skipped == 0
 
 
-@pytest.mark.parametrize("scale", [1e-12, 1, 1e20])
-def test_update_size_ignores_the_gradient_s_scale(scale, fast_path):
+def test_update_size_ignores_the_gradient_s_scale(fast_path):
     run = Run(
         Muon(1, weight_decay=0, fast_path=fast_path), [np.zeros((32, 64))]
     )
-    (update,) = run.step(normal([(32, 64)], 0, scale)).updates
     truth = -rules.muon(normal([(32, 64)], 0)[0].astype("float64"), {}, 1)
-    assert np.linalg.norm(update) == pytest.approx(np.linalg.norm(truth), 0.03)
+    for scale in (1e-12, 1, 1e20):
+        size = np.linalg.norm(direction(run, normal([(32, 64)], 0, scale))[0])
+        assert size == pytest.approx(np.linalg.norm(truth), 0.03), scale
+        run.optimizer.reset_state()
 
 
 def test_default_type_is_close_to_the_reference_on_any_shape():
