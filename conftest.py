@@ -20,7 +20,7 @@ from tests import sampling  # noqa: E402
 def pytest_collection_modifyitems(config, items):
     """Leaves out tests of an interface that another backend or device has.
 
-    Of the others' cases it may take a sample, unless they were named.
+    JAX and TensorFlow share out the remaining cases, unless those were named.
     """
 
     def applies(item):
@@ -32,8 +32,8 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if not applies(item)}
     is_named = any("[" in argument for argument in config.args)
     if not (sampling.TAKES_ALL or is_named or device_name() != "CPU"):
-        shift = int(keras.backend.backend() == "tensorflow")
-        dropped.update(sampling.left_out(filter(applies, items), shift))
+        kept = filter(applies, items)
+        dropped.update(sampling.left_out(kept, keras.backend.backend()))
     config.hook.pytest_deselected(items=[x for x in items if x in dropped])
     items[:] = [x for x in items if x not in dropped]
 

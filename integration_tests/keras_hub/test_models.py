@@ -1,4 +1,7 @@
-"""Routing of models that others wrote. `make test` installs what it needs."""
+"""Routing of models that others wrote. `make test` installs what it needs.
+
+Routing reads only Keras's layers, names and shapes, which all backends share.
+"""
 
 import math
 import re

@@ -37,6 +37,7 @@ def expected(name, weights, series, variant=0, **options):
     return train(case.reference, weights, series, case.rate, **options)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("name", "variant"),
     [(n, i) for n in EXPORTED for i in range(len(CASES[n].variants))],
@@ -103,25 +104,33 @@ def test_config_round_trip(name):
         Run(optimizer, normal([(4, 4)], 0))
 
 
-@pytest.mark.parametrize("name", swept())
+@pytest.mark.all_cases
+@every_optimizer
 @pytest.mark.parametrize(
     ("dtype", "state_dtype"), [("float32", None), ("bfloat16", "sfp8")]
 )
 def test_exact_resume_and_skips_that_leave_no_trace(name, dtype, state_dtype):
-    shapes = [(32, 32), (5,)]
+    """In bfloat16, two weights keep a remainder and one rounds at random."""
+    shapes, options = [(32, 32), (5,)], {"state_dtype": state_dtype}
+    # All rules share the code of these options, which is slow to compile.
+    if name in swept():
+        options |= EVERYTHING
+    if dtype == "bfloat16":
+        rounding = {"weight_rounding": "stochastic"}
+        options["groups"] = [keras_optim.Group("w2", options=rounding)]
+        shapes.append((24,))
     series = gradient_series(shapes, 9)
 
     def start(weights):
-        return Run(
-            make(name, state_dtype=state_dtype, **EVERYTHING), weights, dtype
-        )
+        return Run(make(name, **options), weights, dtype)
 
     first = start(normal(shapes, 0)).steps(series[:3])
     second = start(first.weights)
     second.optimizer.load_own_variables(saved_state(first.optimizer))
     assert second.snapshot() == first.snapshot()
     for poison, grads in zip([np.nan, np.inf, -np.inf] * 2, series[3:]):
-        second.step([grads[0], np.where(np.arange(5) == 3, poison, grads[1])])
+        poisoned = np.where(np.arange(5) == 3, poison, grads[1])
+        second.step([grads[0], poisoned, *grads[2:]])
         assert second.snapshot() == first.snapshot()
         first.step(grads)
         second.step(grads)

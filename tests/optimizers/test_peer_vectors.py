@@ -17,11 +17,10 @@ from tests.helpers import relative_error
 from tests.helpers import state_of
 from tests.helpers import vectors
 
-# These are about conventions. The contract suite has each backend's arithmetic.
-pytestmark = [
-    pytest.mark.backend_neutral,
-    pytest.mark.filterwarnings("ignore:Gradients do not exist"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+# A dense rule's conventions are written once, and the contract suite checks its
+# arithmetic on each backend. Sparse rows go through each backend's own code.
+convention = pytest.mark.backend_neutral
 
 
 def cases(file, keep=lambda case: True, key="cases"):
@@ -61,6 +60,7 @@ def paddle_adamw(hyper, **options):
 
 # With betas that change, Paddle's powers lag one update behind.
 @cases("adamw_paddle", lambda case: not case["name"].startswith("tensor_betas"))
+@convention
 def test_paddle_adamw(case, fast_path):
     groups = [
         Group(
@@ -99,6 +99,7 @@ def test_paddle_sparse_adam(case, fast_path):
 
 
 @cases("order_mxnet")
+@convention
 def test_mxnet_order(case, fast_path):
     h = case["hyper"]
     name, options = {
@@ -208,6 +209,7 @@ def has_our_form(case):
 
 
 @cases("muon_peers", has_our_form)
+@convention
 def test_torch_and_optax_muon(case, fast_path):
     hyper, shape = case["hyper"], case["shape"]
     batch = set(range(len(shape))) - {*hyper["in_axes"], *hyper["out_axes"]}

@@ -54,6 +54,7 @@ def keras_class(name):
 @pytest.mark.parametrize("name", DROP_INS)
 @pytest.mark.backend_neutral
 def test_equals_keras_with_no_arguments(name):
+    """This is about default values. `test_equals_keras` has the arithmetic."""
     shapes = SHAPES + [(2, 3, 4), (5,)] * (name != "Muon")
     weights, series = normal(shapes, 0, 0.1), gradient_series(shapes, 20)
     ours = Run(getattr(keras_optim, name)(**CASES[name].exact), weights)

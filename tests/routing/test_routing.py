@@ -171,6 +171,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.backend_neutral
 def test_keras_s_layers_need_no_help(name, given):
+    """Routing reads Keras's layers, names and shapes, and takes no step."""
     make, shape, expected = LAYERS[name]
     assert (
         routing(around(make(), shape, 1 + ("attention" in name)), given)

@@ -135,6 +135,7 @@ def by_list(source, target, folder):
 STORES = [by_file, by_tree, pytest.param(by_tf, marks=on_tensorflow), by_list]
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("first", ["remainder", "stochastic"])
 @pytest.mark.parametrize("move", STORES)
 def test_a_run_resumes_under_either_rounding(first, move, tmp_path):
