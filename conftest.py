@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 from tests import overheads  # noqa: F401
@@ -36,6 +37,33 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(sampling.left_out(kept, keras.backend.backend()))
     config.hook.pytest_deselected(items=[x for x in items if x in dropped])
     items[:] = [x for x in items if x not in dropped]
+
+
+def pytest_collection_finish():
+    """What was imported stays, so the garbage collector need not visit it."""
+    # On torch, freezing makes Triton print a list of leaks at exit.
+    if keras.backend.backend() != "torch":
+        gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def programs_compile_once(request, tmp_path_factory):
+    """Lets JAX reuse a step that it has compiled for an equal optimizer.
+
+    The cache starts empty, and child processes do not see it. Tests that
+    inspect the compiler's work, and those on a real GPU, do without.
+    """
+    folders = {item.path.parent.name for item in request.session.items}
+    is_inspected = folders & {"cards", "default_flags"}
+    is_jax = keras.backend.backend() == "jax"
+    if is_jax and device_name() == "CPU" and not is_inspected:
+        import jax
+        from jax.experimental.compilation_cache import compilation_cache
+
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("xla")))
+        # JAX has already decided against a cache if an import compiled.
+        compilation_cache.reset_cache()
 
 
 @pytest.fixture(autouse=True, scope="session")

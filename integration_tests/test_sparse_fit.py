@@ -233,6 +233,7 @@ def test_bad_arguments():
 @pytest.mark.backend("jax")
 def test_nnx_mode_is_named_as_the_cause_of_dense_gradients():
     program = """
+import tests.overheads
 import warnings, keras, keras_optim, numpy as np
 model = keras.Sequential([keras.layers.Embedding(9, 2)])
 with warnings.catch_warnings(record=True) as caught:

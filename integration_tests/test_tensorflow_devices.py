@@ -1,10 +1,13 @@
 """What TensorFlow needs on machines with more than one kind of device."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
 
 from integration_tests import processes
+from keras_optim import SGD
 from keras_optim import AdamW
 from keras_optim import Muon
 from tests.cases import CASES
@@ -75,16 +78,29 @@ def test_tpu_strategy_is_refused(monkeypatch):
         optimizer.build([weight])
 
 
-def test_a_table_on_another_device():
-    processes.run_forked([(["-m", __name__], {})])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "train_with_a_table_apart",
+        "replicas_take_the_largest_statistic_and_stay_alike_outside_the_scope",
+    ],
+)
+def test_on_two_devices(program):
+    """TensorFlow fixes its devices at first use, so each needs a process."""
+    processes.run_forked([(["-m", __name__, program], {})])
 
 
-def train_with_a_table_apart():
+def split_the_cpu():
     import tensorflow as tf
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     two = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(cpu, two)
+
+
+def train_with_a_table_apart():
+    import tensorflow as tf
+
     updates = []
     for package_s in (keras.optimizers.AdamW, AdamW):
         keras.utils.set_random_seed(0)
@@ -103,38 +119,30 @@ def train_with_a_table_apart():
     assert [v.value.device[-5:] for v in moments] == ["CPU:1"] * 2
 
 
+def replicas_take_the_largest_statistic_and_stay_alike_outside_the_scope():
+    import tensorflow as tf
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        weight, peak = keras.Variable([0.0]), keras.Variable([0.0])
+        peak.overwrite_with_gradient = True
+        optimizer = SGD(1.0, momentum=0.5)
+        optimizer.build([weight, peak])
+
+    def copies():
+        return [[float(x[0]) for x in v.value.values] for v in (weight, peak)]
+
+    def step():
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        own = tf.cast([replica + 2], "float32")
+        optimizer.apply([own, own], [weight, peak])
+
+    tf.function(lambda: strategy.run(step))()
+    assert copies() == [[-5, -5], [3, 3]], copies()
+    optimizer.apply([tf.ones(1), tf.ones(1)], [weight, peak])
+    assert copies() == [[-8.5, -8.5], [1, 1]], copies()
+
+
 if __name__ == "__main__":
-    train_with_a_table_apart()
-
-
-MIRRORED = """
-import keras, numpy as np, tensorflow as tf
-(cpu,) = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(
-    cpu, [tf.config.LogicalDeviceConfiguration()] * 2
-)
-from keras_optim import SGD
-strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-with strategy.scope():
-    weight, peak = keras.Variable([0.0]), keras.Variable([0.0])
-    peak.overwrite_with_gradient = True
-    optimizer = SGD(1.0, momentum=0.5)
-    optimizer.build([weight, peak])
-
-def copies():
-    return [[float(x[0]) for x in v.value.values] for v in (weight, peak)]
-
-def step():
-    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-    own = tf.cast([replica + 2], "float32")
-    optimizer.apply([own, own], [weight, peak])
-
-tf.function(lambda: strategy.run(step))()
-assert copies() == [[-5, -5], [3, 3]], copies()
-optimizer.apply([tf.ones(1), tf.ones(1)], [weight, peak])
-assert copies() == [[-8.5, -8.5], [1, 1]], copies()
-"""
-
-
-def test_replicas_take_the_largest_statistic_and_stay_alike_outside_the_scope():
-    processes.run("-c", MIRRORED)
+    split_the_cpu()
+    globals()[sys.argv[1]]()

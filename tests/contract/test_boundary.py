@@ -18,6 +18,7 @@ PAGE = (PACKAGE.parent / "docs/boundary.md").read_text()
 
 # This prints each member of a Keras class or module that the package replaces.
 PROGRAM = """
+import tests.overheads
 import json, sys, keras
 
 def members():

@@ -3,6 +3,10 @@
 import contextlib
 import re
 
+from tests import overheads  # noqa: F401
+
+# isort: split
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
