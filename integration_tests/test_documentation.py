@@ -19,8 +19,10 @@ from tests.contract.test_compatibility import is_callable
 from tests.contract.test_compatibility import public_objects
 from tests.helpers import BACKEND
 
+# The lesson runs as a notebook, in `package/test_notebook.py`.
+LESSON = processes.ROOT / "docs/getting-started.md"
 PAGES = [
-    *sorted(processes.ROOT.glob("docs/*.md")),
+    *sorted({*processes.ROOT.glob("docs/*.md")} - {LESSON}),
     processes.ROOT / "CONTRIBUTING.md",
 ]
 ONLY_ON = {"# JAX": "jax", "# TensorFlow": "tensorflow", "# torch": "torch"}

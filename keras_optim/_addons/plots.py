@@ -21,7 +21,7 @@ def by_layer(measures: Mapping[str, Mapping[str, Sequence[float]]]) -> Any:
         from matplotlib import ticker
     except ImportError as error:
         raise ImportError(
-            "`plot()` needs matplotlib: `pip install 'keras-optim[plot]'`."
+            "`plot()` needs matplotlib: `pip install matplotlib`."
         ) from error
     paths = list(measures["gradient_norm"])
     picture = figure.Figure((11, 1.6 + 0.22 * len(paths)), layout="constrained")

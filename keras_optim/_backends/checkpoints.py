@@ -46,6 +46,6 @@ class Checkpoints:
         return False
 
     def export_with(
-        self, optimizer: Any, variables: Sequence[Variable]
+        self, optimizer: Any, variables: Callable[[], Sequence[Variable]]
     ) -> None:
         """Has variables that Keras does not track go into exported graphs."""

@@ -98,13 +98,14 @@ def _assemble(
     # Nothing raises from here on, so a failed build leaves no variables.
     hypers = settings.materialize(optimizer, dtype, old_stores.last(plan))
     with BACKEND.creating_constants():
-        plan.allocate(optimizer.add_variable, old_stores.creating)
         with keras.name_scope(optimizer.name, caller=optimizer):
+            plan.allocate(optimizer.add_variable, old_stores.creating)
             plan.statistics = Statistics.allocate(len(weights), dtype)
             plan.tracking = Tracking.allocate(len(plan.watched), dtype)
     old_stores.attach(plan, hypers)
-    untracked = [*plan.statistics, *old_stores.added]
-    BACKEND.checkpoints.export_with(optimizer, untracked)
+    BACKEND.checkpoints.export_with(
+        optimizer, lambda: [*plan.statistics, *old_stores.added]
+    )
     settings.options["groups"] = groups.resolved(optimizer.groups, weights)
     settings.is_built = True
     return Runner(kernels, settings, replicas)

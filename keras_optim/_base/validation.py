@@ -115,6 +115,11 @@ def _check_declarations(parameter: Parameter, plan: Plan) -> None:
         problem = "has the scope 'row', so slots must have the weight's rows"
     elif rule.owns_decay and plan.weight_decay_mode == "cautious":
         problem = "owns its decay, so `weight_decay_mode` cannot be 'cautious'"
+    elif rule.optional_clock and (
+        not rule.shared_clock
+        or any(rule.clock.get(x) != 0 for x in rule.optional_clock)
+    ):
+        problem = "needs its `optional_clock` in a shared clock, at 0"
     elif isinstance(rule, OrthogonalRule):
         problem = _orthogonal_problem(rule, parameter)
     if problem:
@@ -133,7 +138,8 @@ def _orthogonal_problem(
                 "must return None or a positive `int` from `strip_width`, "
                 f"not {width!r}"
             )
-    for name in (*rule.after_slots, *rule.finish_slots):
+    read = rule.after_reads(parameter.view)
+    for name in (*read, *rule.after_slots, *rule.finish_slots):
         if name not in parameter.formats:
             return f"gives a part the slot `{name}`, which `slots` lacks"
     for name in rule.finish_slots:

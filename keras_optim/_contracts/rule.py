@@ -134,6 +134,8 @@ class Rule:
         owns_decay: Whether `update` deals with decoupled decay itself.
         clock: The rule's step counters, such as the powers of its betas, with
             their first values. `tick` advances them once per update.
+        optional_clock: The entries of a shared clock that stored runs may lack.
+            They then take their first values, which have to be 0.
         shared_clock: Whether one clock serves all weights. If not, each counts
             the updates in which it had a gradient.
         largest_gradient: A step is skipped if the norm of a clipped gradient
@@ -170,6 +172,7 @@ class Rule:
     lazy = False
     owns_decay = False
     clock: Mapping[str, float] = {}
+    optional_clock: tuple[str, ...] = ()
     shared_clock = True
     largest_gradient = 1e18
     holds_rate = True
@@ -191,7 +194,9 @@ class Rule:
     def tick(self, clock: State, hyper: Hypers) -> State:
         """Returns the next clock, and whatever else `hyper` should hold.
 
-        A boolean among them is one that `rules.branch` may go by.
+        A boolean among them is one that `rules.branch` may go by. For a shared
+        clock, `hyper.gradient_norm` is the norm of all gradients in the
+        previous update, before clipping. It is 0 if there was none.
         """
         return {}
 
@@ -327,6 +332,13 @@ class OrthogonalRule(Rule):
         RMS. None leaves the matrix whole.
         """
         return None
+
+    def after_reads(self, view: MatrixView) -> tuple[str, ...]:
+        """The slots of `before` that `after` sees too, for such a weight.
+
+        They have their new values, and `after` does not return them.
+        """
+        return ()
 
     def after(
         self,

@@ -29,15 +29,12 @@ class OldStores:
 
     Args:
         rule: The name of the optimizer's own.
-
-    Attributes:
-        added: The variables that format 4 has added, once there is a plan.
     """
 
     def __init__(self, rule: str) -> None:
         self._has_old_units = rule in auto_muon.RULES
         self.remainders = OldRemainders()
-        self.added: list[Variable] = []
+        self._hypers: Sequence[Variable] = ()
         self._plan: Plan | None = None
         self._creating: tuple[Parameter, str] | None = None
         self._waiting: list[Any] = []
@@ -55,9 +52,17 @@ class OldStores:
 
     def attach(self, plan: Plan, hypers: Sequence[Variable]) -> None:
         """`hypers` are the hyperparameters whose variables go last."""
-        self._plan, self.added = plan, [*plan.tracking.variables, *hypers]
+        self._plan, self._hypers = plan, hypers
         if self._waiting:
             self._restore_added(self._waiting.pop())
+
+    @property
+    def added(self) -> list[Variable]:
+        """The variables that format 4 has added, once there is a plan."""
+        if (plan := self._plan) is None:
+            return []
+        clocks = plan.optional_clocks()
+        return [*plan.tracking.variables, *clocks, *self._hypers]
 
     @property
     def lacking(self) -> tuple[int, int]:
@@ -71,6 +76,8 @@ class OldStores:
         BACKEND.assign(next_iteration, UNKNOWN)
         if samples is not None:
             BACKEND.assign(samples, np.zeros(shape_of(samples)))
+        for variable in self._plan.optional_clocks():
+            BACKEND.assign(variable, 0.0)
 
     def convert_rate(self, rate: Variable | None) -> None:
         """Call it once an older store has filled that variable."""
@@ -90,7 +97,7 @@ class OldStores:
         return [
             (v, np.full(shape_of(v), UNKNOWN * (not v.shape), v.dtype))
             for v in self._plan.tracking.variables
-        ]
+        ] + [(v, np.zeros((), v.dtype)) for v in self._plan.optional_clocks()]
 
     def after_tree(
         self,

@@ -377,7 +377,7 @@ def _change_of_meaning(saved: Saved, route: Route) -> str | None:
     }
     if odd := sorted((ours ^ theirs) - set(rule.optional_slots)):
         return f"only one of them has `{odd[0]}`"
-    if missing := sorted(rule.clock.keys() - clock.keys()):
+    if missing := sorted(rule.clock.keys() - {*clock, *rule.optional_clock}):
         return f"the file lacks `{missing[0]}`"
     for format_ in (f for f in formats if f.key in arrays):
         key, shape = format_.key, format_.slot.shape

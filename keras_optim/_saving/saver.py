@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_optim._arguments import recipes
@@ -227,10 +228,14 @@ class Saver:
                 "start fresh. Load before the first step to keep them."
             )
         elif apart:
-            with BACKEND.beside(plan.counters.iterations):
+            optimizer = self.optimizer
+            with (
+                BACKEND.beside(plan.counters.iterations),
+                BACKEND.creating_constants(),
+                keras.name_scope(optimizer.name, caller=optimizer),
+            ):
                 for members in apart:
-                    with BACKEND.creating_constants():
-                        plan.split_clock(members, self.optimizer.add_variable)
+                    plan.split_clock(members, optimizer.add_variable)
         with internals.precision(plan.dtype):
             restoring.restore(plan, paired, self.old_stores.remainders)
 

@@ -20,6 +20,7 @@ from keras_optim._state.placement import Placement
 from keras_optim._state.recipe import Recipe
 from keras_optim._state.statistics import Statistics
 from keras_optim._state.tracking import Tracking
+from keras_optim._state.tracking import untracked
 from keras_optim._types import Shape
 from keras_optim._types import Variable
 
@@ -163,12 +164,24 @@ class Plan:
         """All variables that the plan has created."""
         return [variable for variable, _ in self.starts]
 
+    def optional_clocks(self) -> list[Variable]:
+        """The variables of each rule's `optional_clock`. Keras tracks none."""
+        return [
+            variable
+            for recipe in self.recipes.values()
+            for key, variable in recipe.clock.items()
+            if key in recipe.rule.optional_clock
+        ]
+
     def _add_clock(self, add_variable: AddVariable, recipe: Recipe) -> None:
         for key, start in recipe.rule.clock.items():
             name = f"{recipe.name.replace('.', '_')}_{key}"
-            recipe.clock[key] = self._add(
-                add_variable, name, (), self.dtype, start
-            )
+            if key in recipe.rule.optional_clock:
+                variable = untracked(name, (), self.dtype)
+                self.starts.append((variable, keras.initializers.Zeros()))
+            else:
+                variable = self._add(add_variable, name, (), self.dtype, start)
+            recipe.clock[key] = variable
 
     def _add(
         self,

@@ -80,7 +80,9 @@ def example(parameter: Parameter, plan: Plan) -> Scalars:
     hyper = recipe.hypers(values)
     if recipe.rule.shared_clock:
         clock = {name: half() for name in recipe.rule.clock}
-        hyper |= clocks.tick(recipe.rule, clock, hyper)
+        hyper |= clocks.tick(
+            recipe.rule, clock, hyper | {"gradient_norm": half()}
+        )
     if plan.clip:
         values[plan.clip] = half()
     step = ops.ones((), "int32")

@@ -239,10 +239,11 @@ class Step:
                 functools.partial(self._run, store, opened, late, clipping),
                 [parameter.weight, *parameter.state.values()],
             )
-        store.write(self.plan.counters.gradient_norm, clipping.norm)
         for name, recipe in self.plan.recipes.items():
             for key, variable in recipe.clock.items():
                 store.write(variable, opened.hypers[name][key])
+        # A clock may hold the old norm's very tensor, so this comes last.
+        store.write(self.plan.counters.gradient_norm, clipping.norm)
 
     def close(self, store: Store, opened: Opened, decided: Decision) -> None:
         """Averages where that is due, and counts the call."""
@@ -328,12 +329,14 @@ class Step:
         self, store: Store, values: dict[str, Scalar]
     ) -> dict[str, dict[str, Scalar]]:
         """Each recipe's hyperparameters, with its shared clock advanced."""
+        norm = store.read(self.plan.counters.gradient_norm)
         hypers = {}
         for name, recipe in self.plan.recipes.items():
             hypers[name] = recipe.hypers(values)
             if recipe.rule.shared_clock:
                 now = {key: store.read(v) for key, v in recipe.clock.items()}
-                hypers[name] |= clocks.tick(recipe.rule, now, hypers[name])
+                given = hypers[name] | {"gradient_norm": norm}
+                hypers[name] |= clocks.tick(recipe.rule, now, given)
         return hypers
 
 

@@ -17,8 +17,11 @@ import pytest
 import keras_optim
 from keras_optim._arguments import arguments
 from keras_optim._base.optimizer import Optimizer
+from keras_optim._optimizers.auto_muon import brake
+from keras_optim._optimizers.auto_muon import constants
 from tests import fixtures
 from tests.fixtures import checkpoints
+from tests.fixtures import midway
 from tests.helpers import assert_close
 from tests.helpers import assert_same
 from tests.helpers import saved_state
@@ -29,6 +32,7 @@ MODULES = ["callbacks", "rules", "schedules", "sfp"]
 ADDED_IN_FORMAT_2 = ["gradient_norms", "nonfinite_steps"]
 ADDED_IN_FORMAT_4 = ["next_iteration", "weight_samples"]
 ADDED_IN_FORMAT_4 += ["weight_decay", "decay_scale"]  # One is AutoMuon's.
+ADDED_IN_FORMAT_4 += brake.CLOCK
 METHODS = [
     "apply",
     "stateless_apply",
@@ -142,8 +146,24 @@ def test_a_converted_run_is_saved_again_and_resumes(name, tmp_path):
 
 def assert_resumes(model, name):
     truth = np.load(fixtures.stored(name, "npz")).values()
+    with pytest.MonkeyPatch.context() as patch:
+        # Format 3's AutoMuon lacked these two parts. Without them, converted
+        # state has to give the very steps that the stored run went on to take.
+        if fixtures.stored(name, "npz").parent.name == "v3":
+            patch.setattr(constants, "INPUT_POWER", 0.0)
+            patch.setattr(constants, "CAUTION", 0.0)
+        updates = fixtures.advance(model, range(3, 6))
     # SOAP's bases, and low-bit rounding, magnify the backends' differences.
-    assert_close(fixtures.advance(model, range(3, 6)), truth, 2e-3)
+    assert_close(updates, truth, 2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", midway.TOTAL_STEPS)
+def test_format_3_s_auto_muon_goes_on_without_a_jump_in_its_loss(name):
+    """Today's whole rule takes over, and is held to the release's own run."""
+    model = keras.saving.load_model(midway.FOLDER / f"{name}.keras")
+    ratios = midway.train(model) / np.load(midway.FOLDER / f"{name}.npy")
+    assert ratios[0] < 1.1 and ratios.mean() < 1.05, ratios
 
 
 def read_orbax(model, folder, name):
@@ -161,7 +181,9 @@ def read_list(model, folder, name):
     model.set_weights(stored.get_weights())
     values = pickle.loads((folder / "variables.pickle").read_bytes())
     added = [v.name for v in model.optimizer.variables[len(values) :]]
-    assert set(added) <= {*ADDED_IN_FORMAT_2, *ADDED_IN_FORMAT_4}
+    assert all(
+        x.endswith((*ADDED_IN_FORMAT_2, *ADDED_IN_FORMAT_4)) for x in added
+    )
     model.optimizer.set_weights(values)
 
 

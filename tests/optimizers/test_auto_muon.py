@@ -56,7 +56,8 @@ def test_each_role_equals_the_reference(options):
         optimizer.apply(list(map(keras.ops.array, grads)), model.weights)
     for i, role in enumerate(["table", "hidden", "vector", "head"]):
         own = [grads[i : i + 1] for grads in series]
-        truth = train(auto_muon, [starts[i]], own, 0.008, role=role, **options)
+        how = {"role": role, "per_example": True} | options
+        truth = train(auto_muon, [starts[i]], own, 0.008, **how)
         assert_close([array(model.weights[i]) - starts[i]], truth, 1e-3)
 
 
@@ -76,7 +77,8 @@ def test_only_wide_layers_that_see_one_row_get_strips(shape, units, width):
     (grads,) = gradient_series([w.shape for w in model.weights], 1)
     optimizer = exact(0.05, model=model)
     optimizer.apply(list(map(keras.ops.array, grads)), model.weights)
-    truth = train(auto_muon, [start], [grads[:1]], 0.05, strip_width=width)
+    how = {"strip_width": width, "per_example": len(shape) == 1}
+    truth = train(auto_muon, [start], [grads[:1]], 0.05, **how)
     assert_close([array(hidden.kernel) - start], truth, 1e-3)
 
 
@@ -85,7 +87,8 @@ def test_a_known_length_keeps_no_average():
         sum(array(v).size for v in Run(optimizer, WEIGHTS).optimizer.variables)
         for optimizer in (AutoMuon(), AutoMuon(total_steps=9))
     ]
-    assert sizes[0] - sizes[1] == sum(w.size for w in WEIGHTS)
+    # Each of the two rules also has three numbers for its brake.
+    assert sizes[0] - sizes[1] == sum(w.size for w in WEIGHTS) + 6
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -237,6 +240,10 @@ def regression(case):
         y = 5e4 + 1e4 * y
     elif case == "inputs":
         x = 100 + 30 * x
+    elif case == "mixed inputs":
+        x = x * np.array([1, 1, 20, 3], "float32")
+    elif case == "collinear":
+        x = np.hstack([x, x, x[:, :1] - x[:, 1:2], 0 * x])
     elif case == "zeros":
         stack[1] = layers.Dense(1, kernel_initializer="zeros")
     elif case == "tiny":
@@ -244,15 +251,28 @@ def regression(case):
     elif case == "dead":
         biases = keras.initializers.Constant(np.tile([-1e3, 0], 8))
         stack[0] = layers.Dense(16, "relu", bias_initializer=biases)
-    return x, y, keras.Sequential([keras.Input((4,)), *stack])
+    return x, y, keras.Sequential([keras.Input(x.shape[1:]), *stack])
 
 
 @pytest.mark.slow
 @pytest.mark.backend("jax")
-@pytest.mark.parametrize("case", ["targets", "inputs", "zeros", "tiny", "dead"])
+@pytest.mark.parametrize(
+    "case",
+    ["targets", "inputs", "mixed inputs", "collinear", "zeros", "tiny", "dead"],
+)
 def test_it_learns_from_what_users_bring(case):
     x, y, model = regression(case)
     model.compile(AutoMuon(), "mse")
+    model.fit(x, y, batch_size=8, epochs=15, verbose=0)
+    assert model.evaluate(x, y, verbose=0) < 0.02 * y.var()
+
+
+@pytest.mark.slow
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("total_steps", [None, 960])
+def test_large_targets_are_learned_at_ten_times_the_rate(total_steps):
+    x, y, model = regression("targets")
+    model.compile(AutoMuon(0.01, total_steps=total_steps), "mse")
     model.fit(x, y, batch_size=8, epochs=15, verbose=0)
     assert model.evaluate(x, y, verbose=0) < 0.02 * y.var()
 

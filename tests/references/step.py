@@ -22,7 +22,9 @@ def train(
 ):
     """Returns how far each weight has moved."""
     start = [np.array(w, "float64") for w in weights]
-    weights, states = list(start), [{} for _ in start]
+    norms, matrices = [], sum(w.ndim == 2 for w in start)
+    shared = {"earlier_norms": norms, "matrices": matrices}
+    weights, states = list(start), [dict(shared) for _ in start]
     spares_vectors = rule in (
         rules.muon,
         rules.soap,
@@ -41,6 +43,7 @@ def train(
             gradient_scale * np.mean(g, axis=0, dtype="float64")
             for g in batches
         ]
+        raw_norm = np.sqrt(sum(np.sum(g**2) for g in grads))
         if mode == "decay_then_clip":
             grads = decayed(grads)
         if clipvalue:
@@ -67,4 +70,5 @@ def train(
             weights[i] = (
                 w - step - shrink * w * (mode != "cautious" or step * w >= 0)
             )
+        norms.append(raw_norm)
     return [w - w0 for w, w0 in zip(weights, start)]

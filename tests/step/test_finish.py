@@ -83,6 +83,12 @@ def test_inductor_compiles_it(every_size_compiles):
     ("name", "attributes", "message"),
     [
         ("unknown", {"finish_slots": ("led",)}, "`led`, which `slots` lacks"),
+        (
+            "unread",
+            {"after_reads": lambda self, view: ("led",)},
+            "`led`, which `slots` lacks",
+        ),
+        ("unclocked", {"optional_clock": ("age",)}, "`optional_clock`"),
         ("shared", {"after_slots": ("calls", "lead")}, "`lead` to both"),
         (
             "vector",

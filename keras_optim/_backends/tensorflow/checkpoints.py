@@ -113,13 +113,13 @@ class TensorFlowCheckpoints(Checkpoints):
         variable._restore_from_tensors = restore
 
     def export_with(
-        self, optimizer: Any, variables: Sequence[Variable]
+        self, optimizer: Any, variables: Callable[[], Sequence[Variable]]
     ) -> None:
         tracked = optimizer._trackable_children
 
         def children(save_type: Any = "checkpoint", **options: Any) -> Any:
             is_export = save_type == "savedmodel"
-            extra = {v.name: v for v in variables if is_export}
+            extra = {v.name: v for v in variables() if is_export}
             return {**tracked(save_type, **options), **extra}
 
         vars(optimizer)["_trackable_children"] = children

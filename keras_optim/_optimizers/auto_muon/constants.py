@@ -16,6 +16,11 @@ LARGEST_RATE = 0.05
 
 HIDDEN = 0.057
 """Over the root of the fan-in. From the tuning tasks."""
+DEEP_FROM, DEPTH_POWER = 12, 0.2
+"""With `total_steps`, a model with fewer hidden matrices multiplies their steps
+by this power of `DEEP_FROM` over their count. Only a falling rate takes the
+added noise away again, and not even that for a Dense layer that sees one row an
+example, which is left out. From the small CNNs and the GRU."""
 HEAD = 0.12
 """Over the root of the fan-in. From the tuning tasks."""
 HEAD_ON_TRAINED = 0.07
@@ -55,6 +60,22 @@ SHARE, SHARE_FROM, SHARE_POWER = 0.35, 30.0, 0.3
 """The iterate's share in the model's weights is `SHARE` up to the update
 `SHARE_FROM`, and then falls with this power. From the tuning tasks."""
 
+# The brake, when the length is not known
+
+RECENT, USUAL = 10.0, 1000.0
+"""The updates over which the gradient's recent and usual norms are averaged.
+They are the spans of Adam's two moments, whose ratio slows Adam down alike."""
+BRAKE_FROM, BRAKE_POWER = 0.6, 3.0
+"""The brake acts once the recent norm is below this share of the usual one, and
+then with this power. Acting earlier would help more on the table of staff who
+leave, but slowed the autoencoder, whose gradient falls because it learns."""
+LEAST_BRAKE = 0.05
+"""The steps keep this share, so a run goes on learning after its loss has been
+scaled down. On the small tables a lower share changed nothing."""
+LARGEST_SPIKE = 10.0
+"""A norm counts as at most this many times the recent one. One outlier would
+otherwise raise the usual norm, and slow the run down for long."""
+
 # Directions
 
 MOMENTUM = 0.85
@@ -63,16 +84,23 @@ MOMENTUM_GAP, MOMENTUM_FROM, MOMENTUM_UNTIL = 4.0, 180.0, 500.0
 """Otherwise it is 1 - MOMENTUM_GAP / sqrt(t), with the update t held between
 the other two. That is 0.7 to 0.82, and lower than above because the average
 does some of momentum's work. From the tuning tasks."""
+INPUT_POWER, INPUT_DAMPING = 0.25, 0.03
+"""An input's steps go with this inverse power of its momentum's mean square,
+relative to all inputs' and plus the damping. So inputs that are never active
+get a bounded share. From the diamond prices, whose features are as measured."""
 BETA_1, BETA_2 = 0.7, 0.98
 """Adam's, near what the searches for AdamW found on the tuning tasks."""
+CAUTION = 0.9
+"""With `total_steps`, an entry of Adam's direction grows by up to this share
+where the gradient agrees with it, and shrinks so where it does not. The LSTM
+needs that for the larger steps of a shallow model. From the tuning tasks."""
 EPSILON = 1e-10
 """It is small enough that the steps ignore the scale of the loss."""
 
 # The growth of a head, for targets that are not normalised
 
-GROWTH, GROWTH_WITH_LENGTH = 0.4, 0.6
-"""The share of its value by which an entry may step. Only a falling rate takes
-the noise of the larger share away again. From the diamond prices."""
+GROWTH = 0.4
+"""The share of its value by which an entry may step. From the diamonds."""
 GROWTH_FROM = 125.0
 """In step sizes. Under normalised targets a head stays below that."""
 STEEP_GRADIENT = 10.0

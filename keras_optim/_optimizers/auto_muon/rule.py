@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from keras import ops
 
 from keras_optim import rules
+from keras_optim._optimizers.auto_muon import brake
 from keras_optim._optimizers.auto_muon import constants
 from keras_optim.rules import Hypers
 from keras_optim.rules import MatrixView
@@ -12,18 +13,22 @@ from keras_optim.rules import Scalar
 from keras_optim.rules import State
 from keras_optim.rules import Tensor
 
+# It keeps a matrix of zeros from being divided by 0.
+_TINY = 1e-36
+
 
 class _AutoRule(rules.Rule):
     """What both rules share. At update t, with a direction D of RMS 1:
 
         length = max(total_steps or t, PLATEAU)
         rate = ramp(t) * learning_rate / UNIT_RATE
-        size = rate * sqrt(PLATEAU / length) * step_size
+        size = rate * brake * sqrt(PLATEAU / length) * step_size
         decay = rate * (decay_scale * DECAY / length + UNIT_RATE * weight_decay)
         z -= size * D + decay * z
 
-    With `total_steps`, `ramp` rises to 1 and falls linearly to 0, and the model
-    holds the iterate z. Without, it rises and stays at 1, and the model holds a
+    With `total_steps`, `ramp` rises to 1 and falls linearly to 0, `brake` is 1,
+    and the model holds the iterate z. Without, `ramp` rises and stays at 1,
+    `brake` follows the gradient's norm (see `brake.py`), and the model holds a
     point y near the iterate's average x:
 
         x += 2 / (t + 1) * (z - x)
@@ -52,6 +57,8 @@ class _AutoRule(rules.Rule):
             # In low bits, rounding errors would pile up over the thousands of
             # steps that the average spans.
             self.shared_slots["lead"] = rules.Slot("exact")
+            self.clock = self.clock | brake.CLOCK
+            self.optional_clock = (*brake.CLOCK,)
 
     def tick(self, clock: State, hyper: Hypers) -> State:
         # State that was loaded under another length starts the schedule anew.
@@ -60,21 +67,23 @@ class _AutoRule(rules.Rule):
         new = {"count": t, "length": 0 * t + self.length}
         if self.length:
             length: Scalar = max(self.length, constants.PLATEAU)
-            ramp = _rise_and_fall(t, self.length)
+            ramp = braked = _rise_and_fall(t, self.length)
         else:
             length = rules.maximum(t, constants.PLATEAU)
             ramp = t / rules.maximum(t, constants.WARMUP)
+            new |= brake.tick(clock, hyper.gradient_norm, t)
+            braked = ramp * new.pop("brake")
             new |= {
                 "old_share": _share(t - 1),
                 "kept_lead": rules.maximum(t - 2, 0.0) / t,
                 "z_weight": 1 - (t - 1) / (t + 1) * (1 - _share(t)),
             }
-        per_rate = ramp / constants.UNIT_RATE
+        size = braked * (constants.PLATEAU / length) ** 0.5
+        decay = ramp * hyper.decay_scale * constants.DECAY / length
         return new | {
             "ramp": ramp,
-            "size_per_rate": per_rate * (constants.PLATEAU / length) ** 0.5,
-            "decay_per_rate": per_rate
-            * (hyper.decay_scale * constants.DECAY / length),
+            "size_per_rate": size / constants.UNIT_RATE,
+            "decay_per_rate": decay / constants.UNIT_RATE,
         }
 
     def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
@@ -104,7 +113,15 @@ class _AutoRule(rules.Rule):
 
 
 class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
-    """D is Nesterov's momentum, orthogonalised, at an RMS of 1."""
+    """D is Nesterov's momentum, orthogonalised, at an RMS of 1.
+
+    The inputs of a Dense layer that sees one row an example may be features of
+    any size, and a step on a large one moves the output further. The momentum m
+    shows those sizes, so each input's row of D is scaled, and D keeps its RMS:
+
+        size = mean(m[row] ** 2) / mean(m ** 2)
+        D[row] *= (size + INPUT_DAMPING) ** -INPUT_POWER
+    """
 
     def __init__(self, options: rules.Options) -> None:
         super().__init__(options)
@@ -139,6 +156,9 @@ class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
             return None
         return max(constants.STRIP_WIDTH, side // constants.MOST_STRIPS)
 
+    def after_reads(self, view: MatrixView) -> tuple[str, ...]:
+        return ("momentum",) if view.is_per_example else ()
+
     def after(
         self,
         blocks: Sequence[Tensor],
@@ -146,7 +166,11 @@ class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
         hyper: Hypers,
         view: MatrixView,
     ) -> tuple[list[Scalar], State]:
-        return [max(n, m) ** 0.5 for _, n, m in view.blocks], {}
+        gains = [max(n, m) ** 0.5 for _, n, m in view.blocks]
+        if view.is_per_example:
+            scales = map(_input_scales, blocks, view.split(state["momentum"]))
+            gains = [gain * scale for gain, scale in zip(gains, scales)]
+        return gains, {}
 
     def finish(
         self, weight: Tensor, step: Tensor, state: State, hyper: Hypers
@@ -157,12 +181,19 @@ class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
 class AutoAdamRule(_AutoRule):
     """D is Adam's direction.
 
+    With `total_steps` it is cautious (Liang et al., 2024), in a continuous form
+    under which a gradient near 0 cannot tip a step by its rounding:
+
+        D += CAUTION * abs(D) * clip(gradient / its root mean square, -1, 1)
+
     Targets that are not normalised need a head thousands of times its first
     size. So an entry w of a fresh head may step in proportion to its value:
 
         step_size = max(step_size, GROWTH * (abs(w) - GROWTH_FROM * step_size))
 
-    Under a gradient that only such targets give, `GROWTH_FROM` counts as 0.
+    Under a gradient that only such targets give, `GROWTH_FROM` counts as 0. A
+    high learning rate does not raise that proportion: an entry that stepped by
+    more than its value would swing ever wider.
     """
 
     scope = "entry"
@@ -182,6 +213,7 @@ class AutoAdamRule(_AutoRule):
             "beta_1_power": p1,
             "beta_2_power": p2,
             "correction": (1 - p2) ** 0.5 / (1 - p1),
+            "gradient_correction": (1 - p2) ** 0.5,
         }
 
     def clock_after(self, updates: Scalar, hyper: Hypers) -> dict[str, Scalar]:
@@ -201,19 +233,37 @@ class AutoAdamRule(_AutoRule):
         beta_1, beta_2 = constants.BETA_1, constants.BETA_2
         m = beta_1 * state["momentum"] + (1 - beta_1) * gradient
         v = beta_2 * state["velocity"] + (1 - beta_2) * gradient * gradient
-        direction = hyper.correction * m / (ops.sqrt(v) + constants.EPSILON)
+        root = ops.sqrt(v) + constants.EPSILON
+        direction = hyper.correction * m / root
+        if self.length:
+            push = ops.clip(hyper.gradient_correction * gradient / root, -1, 1)
+            direction = (
+                direction + constants.CAUTION * ops.abs(direction) * push
+            )
 
         size = state["step_size"]
         is_steep = v >= constants.STEEP_GRADIENT**2
         start = ops.where(is_steep, 0 * size, constants.GROWTH_FROM * size)
-        growth = (
-            constants.GROWTH_WITH_LENGTH if self.length else constants.GROWTH
-        )
-        grown = growth * _flag(state["can_grow"]) * (ops.abs(weight) - start)
-        size = rules.maximum(grown, size)
+        rate = rules.maximum(hyper.learning_rate * hyper.size_per_rate, 1.0)
+        growth = constants.GROWTH / rate * _flag(state["can_grow"])
+        size = rules.maximum(growth * (ops.abs(weight) - start), size)
 
         state = state | {"momentum": m, "velocity": v}
         return self.stepped(weight, direction, size, state, hyper)
+
+
+def _input_scales(block: Tensor, momentum: Tensor) -> Tensor:
+    """A factor for each row of the block. Together they keep its norm."""
+
+    def mean(rows: Tensor) -> Tensor:
+        total = ops.sum(rows / rows.shape[1], axis=1, keepdims=True)
+        return rules.maximum(total, _TINY)
+
+    sizes = ops.sum(momentum * momentum, axis=2, keepdims=True)
+    sizes = sizes / mean(sizes) + constants.INPUT_DAMPING
+    scales = sizes**-constants.INPUT_POWER
+    squares = ops.sum(block * block, axis=2, keepdims=True)
+    return scales * ops.sqrt(mean(squares) / mean(squares * scales * scales))
 
 
 def _rise_and_fall(t: Tensor, length: float) -> Tensor:

@@ -13,13 +13,19 @@ from keras_optim.rules import Weight
 
 
 def initial_state(
-    weights: Sequence[Weight], are_pretrained: Sequence[bool]
+    weights: Sequence[Weight], are_pretrained: Sequence[bool], has_length: bool
 ) -> list[dict[str, float]]:
     """Each weight's scalar slots."""
     fine_tunes = any(
         w.role == "lora" or (is_pretrained and w.role == "hidden")
         for w, is_pretrained in zip(weights, are_pretrained)
     )
+    # A weight counts once, however it is split, unless it is a stack.
+    stacks = [w.view.blocks[:1] for w in weights if w.role == "hidden"]
+    depth = max(sum(count for own in stacks for count, _, _ in own), 1)
+    boost = max(constants.DEEP_FROM / depth, 1) ** constants.DEPTH_POWER
+    if fine_tunes or not has_length:
+        boost = 1.0
     outputs = {id(w) for w in weights if w.role == "head"}
     outputs |= {
         id(bias)
@@ -31,7 +37,7 @@ def initial_state(
         {
             "step_size": _trained_step(w)
             if is_pretrained
-            else _fresh_step(w, fine_tunes),
+            else _fresh_step(w, fine_tunes, boost),
             "is_pretrained": float(is_pretrained),
             "can_grow": float(id(w) in outputs and not is_pretrained),
         }
@@ -44,8 +50,11 @@ def _unit(weight: Weight) -> float:
     return max(weight.fans[0], constants.SMALLEST_FAN_IN) ** -0.5
 
 
-def _fresh_step(weight: Weight, fine_tunes: bool) -> float:
-    """It goes by the shape alone, so that any initialiser will do."""
+def _fresh_step(weight: Weight, fine_tunes: bool, boost: float) -> float:
+    """It goes by shapes alone, so that any initialiser will do.
+
+    `boost` is the factor that the hidden matrices of a shallow model get.
+    """
     if weight.role == "vector":
         return constants.VECTOR
     if weight.role == "table":
@@ -56,7 +65,9 @@ def _fresh_step(weight: Weight, fine_tunes: bool) -> float:
         return constants.HEAD * _unit(weight)
     if weight.role == "lora" and weight.path.lower().endswith("b"):
         return constants.LORA_B
-    return constants.HIDDEN * _unit(weight)
+    if weight.view.is_per_example:
+        return constants.HIDDEN * _unit(weight)
+    return constants.HIDDEN * boost * _unit(weight)
 
 
 def _trained_step(weight: Weight) -> float:

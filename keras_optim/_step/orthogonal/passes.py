@@ -33,6 +33,12 @@ class _Part(Update):
     def rule(self) -> OrthogonalRule:
         return as_type(OrthogonalRule, self.parameter.rule)
 
+    @property
+    def read_by_after(self) -> Mapping[str, formats.Format]:
+        """The slots of `before` that `after` only reads."""
+        names = self.rule.after_reads(self.parameter.view)
+        return {k: self.parameter.formats[k] for k in names}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Before(_Part):
@@ -88,15 +94,20 @@ class Gains(_Part):
         self, stored: State, blocks: Sequence[Tensor], scalars: Scalars
     ) -> tuple[list[Scalar], State]:
         hyper = self.ticked(stored, scalars)[0]
-        view = self.parameter.view
-        return self.rule.after(blocks, self.decoded(stored), hyper, view)
+        state = self.decoded(stored) | {
+            name: format_.decode(stored, self.parameter.compute_dtype)
+            for name, format_ in self.read_by_after.items()
+        }
+        return self.rule.after(blocks, state, hyper, self.parameter.view)
 
     @property
     def slots(self) -> Mapping[str, formats.Format]:
         return {k: self.parameter.formats[k] for k in self.rule.after_slots}
 
     def _keys(self) -> Iterable[str]:
-        return self._rule_keys()
+        yield from self._rule_keys()
+        for format_ in self.read_by_after.values():
+            yield from format_.keys
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -160,3 +171,8 @@ class After(Finish):
     def slots(self) -> Mapping[str, formats.Format]:
         names = (*self.rule.after_slots, *self.rule.finish_slots)
         return {k: self.parameter.formats[k] for k in names}
+
+    def _keys(self) -> Iterable[str]:
+        yield from super()._keys()
+        for format_ in self.read_by_after.values():
+            yield from format_.keys
