@@ -39,14 +39,15 @@ def embedding(steps: int) -> Task:
     return keras.Sequential(stack), x, random.integers(10, size=len(x))
 
 
-def transformer(steps: int) -> Task:
+def transformer(steps: int, width: int = 64) -> Task:
     """The demo's."""
     count = byte_model.BATCH_SIZE * steps
     x, y = byte_model.sample(byte_model.load_text()[0], count, seed=0)
-    return byte_model.build_model(), x, y
+    return byte_model.build_model(width=width), x, y
 
 
 TASKS = {task.__name__: task for task in (mlp, embedding, transformer)}
+TASKS["wide transformer"] = functools.partial(transformer, width=192)
 
 
 def fit(task: str, optimizer: Any, steps: int) -> Callable[[], Any]:

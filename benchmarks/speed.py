@@ -78,7 +78,7 @@ def auto(backends: list[str]) -> str:
 
     rows = [
         [task, *(cell(task, x) for x in backends)]
-        for task in ("mlp", "transformer")
+        for task in ("mlp", "transformer", "wide transformer")
     ]
     return table(["Model", *backends], rows)
 

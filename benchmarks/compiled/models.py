@@ -13,9 +13,14 @@ Batch = tuple[np.ndarray, np.ndarray]
 Task = tuple[keras.Model, Batch]
 
 
-def transformer(width: int = 512, depth: int = 4, words: int = 8192) -> Task:
+def transformer(
+    width: int = 512,
+    depth: int = 4,
+    words: int = 8192,
+    batch: tuple[int, int] = (4, 64),
+) -> Task:
     """By default 21M weights in 69 variables, on 4 texts of 64 tokens."""
-    tokens = keras.Input((64,), dtype="int32")
+    tokens = keras.Input(batch[1:], dtype="int32")
     x = layers.Embedding(words, width)(tokens)
     for _ in range(depth):
         normed = layers.LayerNormalization()(x)
@@ -25,7 +30,12 @@ def transformer(width: int = 512, depth: int = 4, words: int = 8192) -> Task:
         wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
         x += layers.Dense(width)(wide)
     logits = layers.Dense(words, name="head")(layers.LayerNormalization()(x))
-    return keras.Model(tokens, logits), (_ids(words, 4, 64),) * 2
+    return keras.Model(tokens, logits), (_ids(words, *batch),) * 2
+
+
+def large_batch() -> Task:
+    """The transformer on 32 texts of 256 tokens, as a GPU would train it."""
+    return transformer(batch=(32, 256))
 
 
 def cnn() -> Task:
@@ -60,7 +70,7 @@ def _ids(count: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(0).integers(count, size=shape, dtype="int32")
 
 
-MODELS = {model.__name__: model for model in (transformer, cnn, table)}
+MODELS = {x.__name__: x for x in (transformer, large_batch, cnn, table)}
 MIXED, HALF = "mixed_bfloat16", "bfloat16"
 LEANEST = {"weight_rounding": "stochastic", "state_dtype": "sfp8"}
 
@@ -78,6 +88,10 @@ OPTIMIZERS: dict[str, tuple[str, Callable[[], Any] | None]] = {
     "optax's Muon": (MIXED, None),
     "Muon": (MIXED, keras_optim.Muon),
     "AutoMuon": (MIXED, keras_optim.AutoMuon),
+    "AutoMuon, total_steps": (
+        MIXED,
+        lambda: keras_optim.AutoMuon(total_steps=10_000),
+    ),
     "AutoMuon, strips of 64": (
         MIXED,
         lambda: keras_optim.AutoMuon(strip_width=64),

@@ -27,8 +27,8 @@ _CENTRES = 2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1).astype("float32")
 OPTIMIZERS = {
     "Adam(2e-4, beta_1=0.5)": partial(keras.optimizers.Adam, 2e-4, 0.5),
     "AutoMuon()": keras_optim.AutoMuon,
-    f"AutoMuon(2e-4, total_steps={STEPS})": partial(
-        keras_optim.AutoMuon, 2e-4, total_steps=STEPS
+    f"AutoMuon(2e-4, total_steps={STEPS}, decay_scale=0)": partial(
+        keras_optim.AutoMuon, 2e-4, total_steps=STEPS, decay_scale=0
     ),
 }
 
