@@ -45,7 +45,9 @@ class Positions(layers.Layer):
         return x + self.table
 
 
-def build_model(seed: int = 0, width: int = 64, blocks: int = 2) -> keras.Model:
+def build_model(
+    seed: int = 0, width: int = 64, blocks: int = 2, activation: str = "relu"
+) -> keras.Model:
     keras.utils.set_random_seed(seed)
     tokens = keras.Input((LENGTH,), dtype="int32")
     x = layers.Embedding(256, width, name="token_embedding")(tokens)
@@ -57,7 +59,7 @@ def build_model(seed: int = 0, width: int = 64, blocks: int = 2) -> keras.Model:
         )
         x = x + attention(h, h, use_causal_mask=True)
         h = layers.LayerNormalization(name=f"mlp_norm_{i}")(x)
-        h = layers.Dense(4 * width, "relu", name=f"mlp_in_{i}")(h)
+        h = layers.Dense(4 * width, activation, name=f"mlp_in_{i}")(h)
         x = x + layers.Dense(width, name=f"mlp_out_{i}")(h)
     x = layers.LayerNormalization(name="final_norm")(x)
     return keras.Model(tokens, layers.Dense(256, name="head")(x))

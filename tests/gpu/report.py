@@ -27,7 +27,7 @@ MAX_PROCESSES = 8
 
 def check(backend, arguments, deadline):
     """Runs pytest. Returns whether all passed, and the end of its output."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments]
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", *arguments]
     command += [
         "-p",
         "no:cacheprovider",
@@ -49,10 +49,14 @@ def check(backend, arguments, deadline):
             timeout=deadline - time.monotonic(),
         )
     except subprocess.TimeoutExpired as error:
-        return False, (error.output or b"").decode()[-2000:] + "\nOut of time."
+        # pytest never got to its summary, so its progress has to name failures.
+        lines = (error.output or b"").decode().splitlines()
+        failures = [x for x in lines if " FAILED" in x or " ERROR" in x]
+        return False, "\n".join([*failures, *lines[-1:], "Out of time."])
     output = result.stdout.decode().strip()
     has_passed = result.returncode == 0
-    return has_passed, output.splitlines()[-1] if has_passed else output[-6000:]
+    totals = output.splitlines()[-1].strip("= ")
+    return has_passed, totals if has_passed else output[-6000:]
 
 
 def race(name, is_real):

@@ -1,4 +1,9 @@
-"""`fit` with Muon and AutoMuon, on real data and the GPU's path."""
+"""`fit` with Muon and AutoMuon, on real data and the GPU's path.
+
+Two runs are compared after several steps, so a model must not magnify their
+rounding. ReLU's kinks and a GPU's TF32 products both do, to several percent of
+an update. The models therefore have smooth activations and exact products.
+"""
 
 import keras
 import numpy as np
@@ -15,6 +20,28 @@ from tests.helpers import path_of
 from tests.helpers import vectors
 
 STEPS = 6
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    if BACKEND == "jax":
+        import jax
+
+        with jax.default_matmul_precision("float32"):
+            yield
+    elif BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        was_on = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        yield
+        tf.config.experimental.enable_tensor_float_32_execution(was_on)
+    else:
+        import torch
+
+        # By default, torch uses TF32 only in convolutions.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
 
 
 def digits():
@@ -43,7 +70,8 @@ def cnn():
 
 def transformer():
     text, _ = byte_model.load_text()
-    return byte_model.build_model(), byte_model.sample(text, 8 * STEPS, seed=0)
+    model = byte_model.build_model(activation="gelu")
+    return model, byte_model.sample(text, 8 * STEPS, seed=0)
 
 
 def mlp():
@@ -77,11 +105,10 @@ def fitted(task, optimizer):
     [
         # The plain path iterates in float32, so these allow float16's rounding.
         (cnn, Muon, "float16", 0.03),
-        (transformer, Muon, "float16", 0.03),
+        (transformer, Muon, "float16", 0.02),
         (cnn, AutoMuon, "float16", 0.03),
-        # AutoMuon's larger steps compound that rounding here, to 0.02 even on
-        # the plain path. In float32 a fault of the GPU's path stands out.
-        (transformer, AutoMuon, "float32", 0.01),
+        # In float32, even a small fault of the GPU's path stands out.
+        (transformer, AutoMuon, "float32", 1e-3),
     ],
 )
 @pytest.mark.all_cases
