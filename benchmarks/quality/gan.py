@@ -16,7 +16,6 @@ from jax import numpy as jnp
 import keras_optim
 from benchmarks import harness
 from benchmarks.quality import tasks
-from benchmarks.quality.runs import SEEDS
 from benchmarks.quality.runs import kept
 
 STEPS = 6000
@@ -24,23 +23,29 @@ _BATCH_SIZE, _NOISE_SIZE, _SPREAD, _SAMPLES = 128, 8, 0.05, 4096
 _ANGLES = np.arange(8) * np.pi / 4
 _CENTRES = 2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1).astype("float32")
 
-OPTIMIZERS = {
-    "Adam(2e-4, beta_1=0.5)": partial(keras.optimizers.Adam, 2e-4, 0.5),
-    "AutoMuon()": keras_optim.AutoMuon,
-    f"AutoMuon(2e-4, total_steps={STEPS}, decay_scale=0)": partial(
-        keras_optim.AutoMuon, 2e-4, total_steps=STEPS, decay_scale=0
-    ),
+# The count varies widely, so it gets more seeds than the other tasks.
+_SEEDS = range(1, 9)
+_ADAM = partial(keras.optimizers.Adam, beta_1=0.5)
+_PLANNED = partial(keras_optim.AutoMuon, total_steps=STEPS, decay_scale=0)
+
+# Each has a constructor, the generator's learning rate and the critic's.
+OPTIMIZERS: dict[str, tuple[Callable[[float], Any], float, float]] = {
+    "`Adam(2e-4, beta_1=0.5)`": (_ADAM, 2e-4, 2e-4),
+    "The same, at the recipe's rates": (_ADAM, 3e-4, 6e-4),
+    "`AutoMuon()`": (keras_optim.AutoMuon, 1e-3, 1e-3),
+    "AutoMuon's recipe": (_PLANNED, 3e-4, 6e-4),
 }
 
 
-def modes(make: Callable[[], Any], seed: int) -> int:
+def modes(name: str, seed: int) -> int:
     """The modes that get a quarter of their share, within three deviations."""
     keras.utils.set_random_seed(seed)
     generator, critic = players = [
         keras.Sequential([keras.Input((n,)), *tasks.mlp(64, 64, m)])
         for n, m in ((_NOISE_SIZE, 2), (2, 1))
     ]
-    optimizers = [make() for _ in players]
+    make, *rates = OPTIMIZERS[name]
+    optimizers = [make(rate) for rate in rates]
     for model, optimizer in zip(players, optimizers):
         model.compile(optimizer)
         optimizer.build(model.trainable_variables)
@@ -85,9 +90,9 @@ def count_modes(points: Any) -> int:
 
 def table(folder: pathlib.Path) -> str:
     def row(name: str) -> list[object]:
-        train, path = partial(modes, OPTIMIZERS[name]), folder / "modes.json"
-        found = [kept(path, [name, x], partial(train, x)) for x in SEEDS]
-        return [f"`{name}`", ", ".join(map(str, found))]
+        path = folder / "modes.json"
+        found = [kept(path, [name, x], partial(modes, name, x)) for x in _SEEDS]
+        return [name, ", ".join(map(str, found)), f"{np.mean(found):.1f}"]
 
-    header = ["Optimizer of both networks", "Modes of 8, by seed"]
+    header = ["Optimizers", "Modes of 8, by seed", "Mean"]
     return harness.table(header, map(row, OPTIMIZERS))
