@@ -57,7 +57,8 @@ def test_every_optimizer_compiles(name, card):
         ("AdamW", {}, "H100", 67, 16.2, 46),
         ("AdamW", models.LEANEST, "T4", 91, 7.9, 27),
         ("Muon", {}, "H100", 144, 12.7, 117),
-        ("AutoMuon", {}, "T4", 185, 20.8, 214),
+        # Scaling a Dense kernel's inputs takes about three launches a matrix.
+        ("AutoMuon", {}, "T4", 212, 20.8, 214),
     ],
 )
 def test_the_cost_of_a_step(name, options, card, launches, peak, traffic):
@@ -71,7 +72,10 @@ def test_the_cost_of_a_step(name, options, card, launches, peak, traffic):
     copies = [x for x in hlo.launches(step.as_text()) if x.opcode == "copy"]
     figures = xla.figures(step, model.count_params())
     assert sum(x.shape == "f32[]" for x in copies) <= 6
-    assert max(x.bytes for x in copies) < 2**16
+    # XLA fuses the update of three of AutoMuon's momenta with the sums of their
+    # rows, and then copies them. A barrier prevents that, but moves more bytes.
+    large = sum(x.bytes >= 2**16 for x in copies)
+    assert large <= (3 if name == "AutoMuon" else 0)
     has_pallas = "xla.gpu.triton" in step.as_text()
     assert has_pallas == (name == "Muon")
     assert figures["launches"] <= launches
