@@ -33,6 +33,10 @@ class Primitives:
         """See `rules.once`."""
         return x
 
+    def after(self, x: Tensor, earlier: Tensor) -> Tensor:
+        """`x`, but a compiler has to compute all of `earlier` before it."""
+        return x
+
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         """See `rules.matmul`."""
         return x @ y

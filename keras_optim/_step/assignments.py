@@ -142,10 +142,13 @@ class Assignments:
         flags = to_numpy(replacement.verdicts(noted[0], noted[1], now))
         return [p for row, p in zip(self.rows, self.watched) if flags[row]]
 
-    def follow_weights(self, store: Store) -> None:
-        """Restarts state that holds earlier positions of replaced weights."""
+    def follow_weights(self, store: Store) -> Tensor | None:
+        """Restarts state that holds earlier positions of replaced weights.
+
+        Returns the sample that it took, if any weight is watched.
+        """
         if not self.watched:
-            return
+            return None
         now = self.sample(store)
         if self.is_on_host:
             for parameter in self.replaced(store, now):
@@ -156,6 +159,7 @@ class Assignments:
             for row, parameter in zip(self.rows, self.watched):
                 _restart(store, parameter, flags[row])
         self._set_latest(store, now)
+        return now
 
     def note_update(self, store: Store, has_updated: Scalar | None) -> None:
         """Samples the weights after a call, if that call has updated them.

@@ -231,7 +231,12 @@ class Step:
         """Clips, moves the weights of `kernels`, and stores the clocks."""
         opened, clipping = self.clip(store, opened, norms)
         if self.follows is not Following.NONE:
-            self.assignments.follow_weights(store)
+            sample = self.assignments.follow_weights(store)
+            if sample is not None:
+                # Every update needs the scale, and so waits for the sample.
+                # Otherwise XLA would copy the weights that it has yet to read.
+                scale = self.kernels.primitives.after(opened.scale, sample)
+                opened = opened._replace(scale=scale)
         self._run(store, opened, kernels, clipping)
         for parameter, late in self.bound.late_updates:
             store.when(

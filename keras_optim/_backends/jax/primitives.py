@@ -20,6 +20,9 @@ class JaxPrimitives(Primitives):
     def once(self, x: Tensor) -> Tensor:
         return pacing.once(x)
 
+    def after(self, x: Tensor, earlier: Tensor) -> Tensor:
+        return pacing.after_all_of(x, earlier)
+
     def is_dense(self, gradient: Any) -> bool:
         return isinstance(gradient, jax.Array)
 

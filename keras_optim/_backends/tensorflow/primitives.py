@@ -16,6 +16,9 @@ class TensorFlowPrimitives(Primitives):
     def once(self, x: Tensor) -> Tensor:
         return pacing.once(x)
 
+    def after(self, x: Tensor, earlier: Tensor) -> Tensor:
+        return pacing.after_all_of(x, earlier)
+
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         if x.dtype != tf.float32 or not _uses_tf32():
             return x @ y

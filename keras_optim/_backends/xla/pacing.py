@@ -220,3 +220,8 @@ def zero_after(tensors: Iterable[Tensor], is_stored: bool) -> Tensor:
 def after(x: Tensor, zero: Tensor) -> Tensor:
     """`x`, bit for bit, but available only once `zero` has been computed."""
     return x - cast(zero, dtype_of(x))
+
+
+def after_all_of(x: Tensor, earlier: Tensor) -> Tensor:
+    """`x`, available only once every entry of `earlier` has been computed."""
+    return after(x, zero_after([ops.sum(earlier)], is_stored=False))

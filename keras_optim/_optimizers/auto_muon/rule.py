@@ -102,14 +102,20 @@ class _AutoRule(rules.Rule):
         own_decay = hyper.learning_rate * hyper.decay_per_rate * hyper.may_decay
         is_fresh = 1 - _flag(state["is_pretrained"])
         decay = is_fresh * own_decay + hyper.ramp * hyper.decay
+        step = size * direction + decay * weight
         if self.length:
-            return size * direction + decay * weight, state
-        z_minus_x = hyper.kept_lead * state["lead"]
-        z = weight + (1 - hyper.old_share) * z_minus_x
-        z_step = size * direction + decay * z
+            return step, state
+        # z = y + (1 - old_share) * (z - x), so its decay also shrinks z - x.
+        shrinkage = decay * (1 - hyper.old_share)
+        kept = (1 - shrinkage) * hyper.kept_lead
+        lead = rules.once(kept * state["lead"] - step)
+        # The old z - x is worked out from the new slot. If the model's step
+        # read the old one, XLA would copy both it and the weight on a CPU.
+        z_minus_x = (lead + step) * (1 / (1 - shrinkage))
+        z_step = step + shrinkage * z_minus_x
         drift = (hyper.z_weight - hyper.old_share) * z_minus_x
         step = hyper.z_weight * z_step - ops.clip(drift, -size, size)
-        return step, state | {"lead": z_minus_x - z_step}
+        return step, state | {"lead": lead}
 
 
 class AutoMuonRule(_AutoRule, rules.OrthogonalRule):
