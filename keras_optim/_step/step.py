@@ -247,7 +247,8 @@ class Step:
         for name, recipe in self.plan.recipes.items():
             for key, variable in recipe.clock.items():
                 store.write(variable, opened.hypers[name][key])
-        # A clock may hold the old norm's very tensor, so this comes last.
+        # A rule may have put the previous norm in its clock without copying
+        # it, so the clocks are stored before that norm is overwritten.
         store.write(self.plan.counters.gradient_norm, clipping.norm)
 
     def close(self, store: Store, opened: Opened, decided: Decision) -> None:

@@ -17,10 +17,10 @@ LARGEST_RATE = 0.05
 HIDDEN = 0.057
 """Over the root of the fan-in. From the tuning tasks."""
 DEEP_FROM, DEPTH_POWER = 12, 0.2
-"""With `total_steps`, a model with fewer hidden matrices multiplies their steps
-by this power of `DEEP_FROM` over their count. Only a falling rate takes the
-added noise away again, and not even that for a Dense layer that sees one row an
-example, which is left out. From the small CNNs and the GRU."""
+"""A model with N hidden matrices, where N < `DEEP_FROM`, multiplies their steps
+by `(DEEP_FROM / N) ** DEPTH_POWER`. Larger steps add noise that only a falling
+rate removes, so this needs `total_steps`. Dense layers that see one row per
+example gained nothing, and are left out. From the small CNNs and the GRU."""
 HEAD = 0.12
 """Over the root of the fan-in. From the tuning tasks."""
 HEAD_ON_TRAINED = 0.07

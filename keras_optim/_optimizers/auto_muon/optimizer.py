@@ -31,10 +31,10 @@ class AutoMuon(rules.Optimizer):
         learning_rate: In Adam's units. At 1e-3 it takes the steps that it
             chooses, and at other rates in proportion. A number, or a schedule's
             peak, above 0.05 is refused.
-        total_steps: The updates in the run, below 2**24. It lowers the loss,
-            and saves 4 bytes of state a weight. Past the end, training goes on
-            at a small rate, and `fit` warns once. Without it the model is good
-            at any step, and the steps shrink when the gradients do.
+        total_steps: The updates in the run, below 2**24. It usually lowers the
+            loss, and saves 4 bytes of state a weight. Past the end, training
+            goes on at a small rate, and `fit` warns once. Without it you can
+            stop at any step, and the steps shrink when the gradients do.
         pretrained: The weights that are already trained: `"auto"`, `True`,
             `False`, or what `Group.match` takes. Under `"auto"` it looks at the
             matrices when training starts, and a loaded run keeps its decision.

@@ -39,6 +39,9 @@ class _Part(Update):
         names = self.rule.after_reads(self.parameter.view)
         return {k: self.parameter.formats[k] for k in names}
 
+    def _keys_read_by_after(self) -> list[str]:
+        return [key for x in self.read_by_after.values() for key in x.keys]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Before(_Part):
@@ -105,9 +108,7 @@ class Gains(_Part):
         return {k: self.parameter.formats[k] for k in self.rule.after_slots}
 
     def _keys(self) -> Iterable[str]:
-        yield from self._rule_keys()
-        for format_ in self.read_by_after.values():
-            yield from format_.keys
+        return *self._rule_keys(), *self._keys_read_by_after()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -173,6 +174,4 @@ class After(Finish):
         return {k: self.parameter.formats[k] for k in names}
 
     def _keys(self) -> Iterable[str]:
-        yield from super()._keys()
-        for format_ in self.read_by_after.values():
-            yield from format_.keys
+        return *super()._keys(), *self._keys_read_by_after()
